@@ -1,0 +1,30 @@
+"""One configuration of the server."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from pydantic import JsonValue
+
+FlagValue: TypeAlias = JsonValue
+Settings: TypeAlias = Mapping[str, FlagValue]
+"""vLLM flags by dashed long name, without the leading `--`."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The tuned values laid over the study's `server` and `env`. The baseline has none."""
+
+    params: dict[str, FlagValue] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        """Its identity, which keeps `1`, `1.0`, `true` and `"1"` apart as `==` does not."""
+        return json.dumps([self.params, self.env], sort_keys=True)
+
+    def __str__(self) -> str:
+        pairs = {**self.params, **self.env}.items()
+        shown = (f"{name}={v if isinstance(v, str) else json.dumps(v)}" for name, v in pairs)
+        return " ".join(shown) or "baseline"

@@ -1,0 +1,67 @@
+"""Why a trial has no rank, and who is to blame."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class FailureKind(StrEnum):
+    # The configuration is to blame: the trial is pruned, and the sampler learns from it.
+    CANNOT_FIT = "cannot_fit"
+    OUT_OF_MEMORY = "out_of_memory"
+    INVALID_ARGUMENT = "invalid_argument"
+    UNSUPPORTED = "unsupported"
+    CRASHED = "crashed"
+    STARTUP_TIMEOUT = "startup_timeout"
+    NO_GENERATION = "no_generation"
+    STALLED = "stalled"
+    FAILED_REQUESTS = "failed_requests"
+    MISSED_SLO = "missed_slo"
+    BROKE_CONSTRAINT = "broke_constraint"
+    LOST_RACE = "lost_race"
+    DUPLICATE = "duplicate"
+    DAMAGED_OUTPUT = "damaged_output"
+    # The machine is to blame: the trial is retried, then failed, and teaches nothing.
+    PORT_IN_USE = "port_in_use"
+    GPU_BUSY = "gpu_busy"
+    CLIENT_HUNG = "client_hung"
+    CLIENT_FAILED = "client_failed"
+    WORKER_LOST = "worker_lost"
+    BROKEN_MACHINE = "broken_machine"
+
+    @property
+    def blames_machine(self) -> bool:
+        return self in _MACHINE
+
+
+_MACHINE = frozenset(
+    {
+        FailureKind.PORT_IN_USE,
+        FailureKind.GPU_BUSY,
+        FailureKind.CLIENT_HUNG,
+        FailureKind.CLIENT_FAILED,
+        FailureKind.WORKER_LOST,
+        FailureKind.BROKEN_MACHINE,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    message: str
+    """One line that names the cause; for a server, the log line behind it."""
+
+    def __str__(self) -> str:
+        return f"{self.kind.replace('_', ' ')}: {self.message}"
+
+
+class StepFailed(Exception):
+    """A launch or a measurement ended early, after `seconds` on the engine's own clock."""
+
+    def __init__(self, kind: FailureKind, message: str, seconds: float = 0.0) -> None:
+        super().__init__(kind, message, seconds)
+        self.failure = Failure(kind, message)
+        self.seconds = seconds
+
+    def __str__(self) -> str:
+        return str(self.failure)

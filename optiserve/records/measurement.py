@@ -1,0 +1,104 @@
+"""What an engine returns from its steps: a launch, a measurement, a completion."""
+
+from dataclasses import dataclass, field
+
+from optiserve.records.request import LoadLevel
+
+
+@dataclass(frozen=True)
+class ServerFacts:
+    """What a ready server said about itself. None means that it did not say."""
+
+    seconds: float
+    """From the launch to the first generated token."""
+    command: list[str] = field(default_factory=list)
+    """As it was run, with secrets redacted."""
+    port: int | None = None
+    kv_cache_tokens: int | None = None
+    kv_cache_gib: float | None = None
+    weights_gib: float | None = None
+    max_model_len: int | None = None
+    max_concurrency: float | None = None
+    block_size: int | None = None
+    prefix_caching: bool | None = None
+    attention_backend: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ServerCounters:
+    """The server's view of one measurement: counters as differences, gauges as sampled."""
+
+    preemptions: int = 0
+    prefix_hits: int = 0
+    prefix_queries: int = 0
+    running_mean: float = 0.0
+    running_peak: int = 0
+    waiting_mean: float = 0.0
+    waiting_peak: int = 0
+    kv_usage_peak: float = 0.0
+    """From 0 to 1."""
+
+    @property
+    def prefix_hit_rate(self) -> float | None:
+        return self.prefix_hits / self.prefix_queries if self.prefix_queries else None
+
+
+@dataclass(frozen=True)
+class GpuUsage:
+    """A trial's GPUs during one measurement. Power and energy are summed over them."""
+
+    memory_peak_gib: float | None = None
+    utilization_mean: float | None = None
+    """From 0 to 1."""
+    energy_joules: float | None = None
+    watts: float | None = None
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """Queue lengths that show a load to be hopeless, so that its probe may end early."""
+
+    waiting: int | None = None
+    in_flight: int | None = None
+    """Running and waiting together."""
+
+    def exceeded(self, running: int, waiting: int) -> bool:
+        return (self.waiting is not None and waiting > self.waiting) or (
+            self.in_flight is not None and running + waiting > self.in_flight
+        )
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One execution of one benchmark run against a drained server with a cold cache."""
+
+    levels: list[LoadLevel]
+    seconds: float
+    """The whole step, on the engine's own clock."""
+    counters: ServerCounters | None = None
+    gpu: GpuUsage | None = None
+    abandoned: bool = False
+    """It passed its `Backlog` and was ended early; `levels` holds what could be kept."""
+    warnings: list[str] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+    """Text to keep beside it by file name, such as the load generator's raw JSON."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A greedy continuation of one prompt."""
+
+    text: str
+    tokens: list[str]
+    top_logprobs: list[dict[str, float]]
+    """For each position, the likeliest tokens and their log-probabilities."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The end of the user's own `quality.command`."""
+
+    exit_status: int
+    output: str
+    """The last lines that it printed."""

@@ -1,0 +1,51 @@
+"""What a load generator saw, in one form whichever tool it was."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+RequestStatus: TypeAlias = Literal["ok", "error", "cut_off"]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One request that was sent. Times are seconds; `start` counts from its level's origin.
+
+    `cut_off` means that the load generator cancelled it at its own deadline, `latency` seconds
+    after sending it. A stream that broke off for any other reason is an `error`.
+    """
+
+    status: RequestStatus
+    start: float
+    latency: float
+    ttft: float | None
+    decode: float | None
+    """From the first token to the last."""
+    prompt_tokens: int
+    output_tokens: int
+    dispatch_delay: float = 0.0
+    """How late the client sent it, in an open loop."""
+    error: str | None = None
+
+    @property
+    def end(self) -> float:
+        return self.start + self.latency
+
+    @property
+    def tpot(self) -> float | None:
+        """Seconds per output token after the first."""
+        if self.decode is None or self.output_tokens < 2:
+            return None
+        return self.decode / (self.output_tokens - 1)
+
+
+@dataclass(frozen=True)
+class LoadLevel:
+    """The requests at one stream count or rate, those of the warm-up and cool-down included."""
+
+    requests: list[Request]
+    window: tuple[float, float]
+    """The measured window, on the same clock as `Request.start`."""
+    concurrency: int | None = None
+    rate: float | None = None
+    reported: dict[str, float] = field(default_factory=dict)
+    """The load generator's own figures, under its own names."""

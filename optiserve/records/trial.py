@@ -1,0 +1,115 @@
+"""What one launch of one candidate came to."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from optiserve.records.candidate import Candidate
+from optiserve.records.failure import Failure
+from optiserve.records.measurement import (
+    Completion,
+    Evaluation,
+    GpuUsage,
+    ServerCounters,
+    ServerFacts,
+)
+from optiserve.records.metrics import Metrics
+
+TrialState: TypeAlias = Literal["complete", "pruned", "failed"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A candidate that is to be launched. Its number is also Optuna's."""
+
+    number: int
+    candidate: Candidate
+    round: int | None = None
+    """From 1 for a finalist rerun; None in the search."""
+
+    @property
+    def is_baseline(self) -> bool:
+        return not self.candidate.params and not self.candidate.env
+
+    def __str__(self) -> str:
+        name = "baseline" if self.is_baseline else f"trial {self.number}"
+        return name if self.round is None else f"{name}, round {self.round}"
+
+
+@dataclass(frozen=True)
+class LevelResult:
+    metrics: Metrics
+    concurrency: int | None = None
+    rate: float | None = None
+    figures: dict[str, float] = field(default_factory=dict)
+    """The study's objectives and constrained metrics at this level, by label."""
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """One execution of one benchmark run. `index` counts from 0 within its run and kind."""
+
+    run: str
+    index: int
+    seed: int
+    levels: list[LevelResult]
+    seconds: float
+    kind: Literal["scored", "warmup", "probe"] = "scored"
+    """Probes are the steps of a load search; together they are the load curve."""
+    counters: ServerCounters | None = None
+    gpu: GpuUsage | None = None
+    holds: bool | None = None
+    """For a probe: whether the queue was stable and enough requests met the SLO."""
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    trial: Trial
+    failure: Failure | None = None
+    values: list[float] = field(default_factory=list)
+    """One for each objective, in its own unit. A crash or a missed SLO leaves none."""
+    scores: list[float] = field(default_factory=list)
+    """The first objective for each repeat, over all runs."""
+    violations: dict[str, float] = field(default_factory=dict)
+    """Relative excess over each constraint, and over `slo`; feasible at 0 or below."""
+    metrics: dict[str, Metrics] = field(default_factory=dict)
+    """For each run, its repeats pooled at the level that it is judged by."""
+    capacity: dict[str, float] = field(default_factory=dict)
+    """For each run whose load was searched, the rate found in requests a second."""
+    repeats: list[Repeat] = field(default_factory=list)
+    server: ServerFacts | None = None
+    predicted_kv_tokens: int | None = None
+    completions: list[Completion] = field(default_factory=list)
+    evaluation: Evaluation | None = None
+    worker: str | None = None
+    """None for a candidate that was turned away without a launch."""
+    devices: list[str] = field(default_factory=list)
+    card: str | None = None
+    neighbours: int = 0
+    """The most other trials that ran on its node at the same time."""
+    attempts: int = 1
+    started: float = 0.0
+    """Seconds into the study, on the study's clock."""
+    seconds: float = 0.0
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def number(self) -> int:
+        return self.trial.number
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.trial.candidate
+
+    @property
+    def score(self) -> float | None:
+        return self.values[0] if self.values else None
+
+    @property
+    def launched(self) -> bool:
+        return self.worker is not None
+
+    @property
+    def state(self) -> TrialState:
+        if self.failure is None:
+            return "complete"
+        return "failed" if self.failure.kind.blames_machine else "pruned"
