@@ -1,0 +1,68 @@
+"""What an engine asks of a load generator, whichever tool it is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from optiserve.config.benchmark import Run
+from optiserve.config.study import StudyConfig
+from optiserve.records.events import Emit
+from optiserve.records.request import LoadLevel
+
+
+@dataclass(frozen=True)
+class Target:
+    """A server that is ready for load."""
+
+    base_url: str
+    """Such as `http://127.0.0.1:8000`, with no `/v1`."""
+    model: str
+    """The name that it serves."""
+    tokenizer: str
+    """A folder or a Hub id. With a folder, the load generator needs no network."""
+    api_key: str | None = field(default=None, repr=False)
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class LoadResult:
+    levels: list[LoadLevel]
+    files: dict[str, str] = field(default_factory=dict)
+    """The tool's raw JSON by file name, without texts or secrets."""
+    warnings: list[str] = field(default_factory=list)
+    abandoned: bool = False
+    """It was ended early. `levels` holds what could be kept, which may be nothing."""
+
+
+class LoadGenerator(Protocol):
+    def warm(self) -> None:
+        """Start whatever takes long to start, in the background, and return at once."""
+
+    def run(self, target: Target, run: Run, seed: int, timeout: float, emit: Emit) -> LoadResult:
+        """Send the prompts and arrivals that `seed` fixes. Failed requests are a result too.
+
+        Raises `StepFailed` if the tool crashes or passes `timeout`, having ended it, and
+        `InputError` if it refuses one of the run's options.
+        """
+
+    def abandon(self) -> None:
+        """From another thread, make the `run` in progress return soon. Otherwise do nothing."""
+
+    def close(self) -> None:
+        """End every process of the tool, and any `run` in progress."""
+
+
+def load_generator(
+    config: StudyConfig,
+    environment: Mapping[str, str],
+    vllm_command: Sequence[str],
+    cores: tuple[int, ...],
+) -> LoadGenerator:
+    """The study's load generator, kept to `cores` if there are any. It starts nothing yet."""
+    # Both import this module for its types.
+    from optiserve.load.guidellm.generator import GuideLlm
+    from optiserve.load.vllm_bench.generator import VllmBench
+
+    if config.benchmark.engine == "vllm":
+        return VllmBench(config, environment, vllm_command, cores)
+    return GuideLlm(config, environment, cores)

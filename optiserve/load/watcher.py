@@ -1,0 +1,197 @@
+"""The program that starts one command and ends its whole tree, whatever becomes of the owner.
+
+`process.py` runs this file by path, without site-packages, so that it starts in milliseconds.
+They exchange JSON lines over a socket. The owner sends an order, then perhaps a grace time, which
+means stop. The watcher sends `{"pid"}` or `{"errno"}`, then `{"status"}` once the command exits.
+The kernel closes the socket when the owner dies, which also means stop.
+"""
+
+import contextlib
+import ctypes
+import json
+import math
+import os
+import resource
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypedDict
+
+KILL_SECONDS = 30.0
+"""A process inside a GPU driver call can take this long to heed SIGKILL."""
+STOP_COMMAND_SECONDS = 60.0
+_PR_SET_CHILD_SUBREAPER = 36
+_OPEN_FILES = 65535
+
+
+class Order(TypedDict):
+    argv: list[str]
+    environment: dict[str, str]
+    cwd: str | None
+    cores: list[int]
+    fds: list[int]
+    grace: float
+    stop_command: list[str]
+
+
+def members(session: int) -> set[int]:
+    """The live processes of a session, with their descendants, even those that left it."""
+    found = set()
+    children: dict[int, list[int]] = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            # The name in brackets may itself hold spaces and brackets.
+            fields = (entry / "stat").read_bytes().rpartition(b")")[2].split()
+            state, parent, its_session, threads = (fields[i] for i in (0, 1, 3, 17))
+        except (OSError, IndexError):
+            continue
+        # A zombie whose other threads are still exiting has not yet released its GPU or ports.
+        if state in (b"Z", b"X") and int(threads) <= 1:
+            continue
+        children.setdefault(int(parent), []).append(int(entry.name))
+        if int(its_session) == session:
+            found.add(int(entry.name))
+    pending = list(found)
+    while pending:
+        fresh = set(children.get(pending.pop(), ())) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def send_signal(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+class Watcher:
+    def __init__(self, owner: socket.socket, order: Order) -> None:
+        self.owner = owner
+        self.order = order
+        self.listening = True
+        self.deadline = math.inf
+        self.signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+
+    def run(self) -> None:
+        order = self.order
+        try:
+            # A group of its own, so that a command that signals its group spares the watcher.
+            self.command = subprocess.Popen(
+                order["argv"],
+                env=order["environment"],
+                cwd=order["cwd"],
+                pass_fds=order["fds"],
+                process_group=0,
+            )
+        except OSError as error:
+            self.tell(errno=error.errno or 0)
+            return
+        self.tell(pid=self.command.pid, watcher=os.getpid())
+        self.release_files()
+        while self.deadline == math.inf:
+            self.listen(None)
+        self.end_tree(signal.SIGTERM)
+        if order["stop_command"]:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                subprocess.run(
+                    order["stop_command"], env=order["environment"], timeout=STOP_COMMAND_SECONDS
+                )
+            self.end_tree(signal.SIGKILL)
+
+    def release_files(self) -> None:
+        """Let the owner see the end of the command's output and channels."""
+        for fd in self.order["fds"]:
+            os.close(fd)
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, 1)
+        os.dup2(nowhere, 2)
+
+    def end_tree(self, first: int) -> None:
+        self.signal_tree(first)
+        give_up = max(self.deadline, time.monotonic()) + KILL_SECONDS
+        while self.reap() and (now := time.monotonic()) < give_up:
+            if now >= self.deadline:
+                self.signal_tree(signal.SIGKILL)
+            self.listen(0.05)
+
+    def signal_tree(self, number: int) -> None:
+        if sys.platform == "linux":
+            send_signal(members(os.getsid(0)) - {os.getpid()}, number)
+        elif self.command.returncode is None:
+            send_signal([-self.command.pid], number)
+
+    def listen(self, timeout: float | None) -> None:
+        """Wait for a child's end or a reason to stop. A later, shorter grace time wins."""
+        sources = [self.signals, *([self.owner.fileno()] if self.listening else [])]
+        ready = select.select(sources, [], [], timeout)[0]
+        graces = []
+        if self.signals in ready and set(os.read(self.signals, 4096)) != {signal.SIGCHLD}:
+            graces.append(self.order["grace"])
+        if self.owner.fileno() in ready:
+            try:
+                words = self.owner.recv(4096).split()
+            except OSError:
+                words = []
+            self.listening = bool(words)
+            graces += [float(word) for word in words] or [self.order["grace"]]
+        self.deadline = min([self.deadline, *(time.monotonic() + grace for grace in graces)])
+        self.reap()
+
+    def reap(self) -> bool:
+        """Collect the children that have ended, adopted ones too; say whether any is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self.command.pid:
+                self.command.returncode = os.waitstatus_to_exitcode(status)
+                self.tell(status=self.command.returncode)
+
+    def tell(self, **message: int) -> None:
+        with contextlib.suppress(OSError):
+            self.owner.sendall(json.dumps(message).encode() + b"\n")
+
+
+def _set_limits(cores: list[int]) -> None:
+    """Set what the command inherits. A limit that cannot be had is no reason not to run."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    if cores and sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, cores)
+
+
+def main() -> None:
+    # Ray kills an actor's direct children before they can clean up, so stop being one.
+    if os.fork():
+        os._exit(0)
+    if sys.platform == "linux":
+        # Orphans pass to us and not to init, so even a daemon stays in the tree.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # The owner's number for the socket may be past what select() takes.
+    owner = socket.socket(fileno=os.dup(int(sys.argv[1])))
+    os.close(int(sys.argv[1]))
+    with owner.makefile("rb") as lines:
+        order: Order = json.loads(lines.readline())
+    _set_limits(order["cores"])
+    Watcher(owner, order).run()
+
+
+if __name__ == "__main__":
+    main()
