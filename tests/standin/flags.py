@@ -1,0 +1,63 @@
+"""The part of `vllm serve`'s command line that the stand-in accepts."""
+
+import argparse
+import os
+import re
+
+TWO_WAY = """async-scheduling disable-custom-all-reduce disable-uvicorn-access-log enforce-eager
+    enable-chunked-prefill enable-expert-parallel enable-log-requests enable-lora
+    enable-prefix-caching enable-prompt-tokens-details trust-remote-code"""
+PRESENCE_ONLY = "disable-log-stats headless"
+LISTS = "api-key cudagraph-capture-sizes lora-modules served-model-name"
+INTEGERS = """api-server-count block-size data-parallel-rpc-port data-parallel-size
+    decode-context-parallel-size kv-cache-memory-bytes long-prefill-token-threshold master-port
+    max-cudagraph-capture-size max-logprobs max-lora-rank max-loras max-model-len
+    max-num-active-seqs max-num-batched-tokens max-num-seqs num-gpu-blocks-override
+    pipeline-parallel-size port prefill-context-parallel-size seed stream-interval
+    tensor-parallel-size"""
+TEXTS = """attention-backend chat-template compilation-config cpu-offload-gb
+    distributed-executor-backend download-dir dtype generation-config gpu-memory-utilization
+    hf-overrides hf-token host kv-cache-dtype load-format model optimization-level
+    performance-mode quantization revision scheduling-policy speculative-config tokenizer
+    tokenizer-revision uvicorn-log-level"""
+SHORT = {
+    "compilation-config": "-cc",
+    "data-parallel-size": "-dp",
+    "pipeline-parallel-size": "-pp",
+    "quantization": "-q",
+    "speculative-config": "-sc",
+    "tensor-parallel-size": "-tp",
+}
+
+
+def integer(text):
+    scale = {"k": 1000, "K": 1024}.get(text[-1:])
+    return -1 if text == "auto" else int(float(text[:-1]) * scale) if scale else int(text)
+
+
+def serve_parser():
+    parser = argparse.ArgumentParser(
+        prog="vllm serve", usage="vllm serve [model_tag] [options]", add_help=False
+    )
+    parser.add_argument("model_tag", nargs="?")
+    removed = os.environ.get("STANDIN_REMOVED_FLAGS", "").split(",")
+    for names, how in (
+        (TWO_WAY, {"action": argparse.BooleanOptionalAction}),
+        (PRESENCE_ONLY, {"action": "store_true", "default": None}),
+        (LISTS, {"nargs": "+"}),
+        (INTEGERS, {"type": integer}),
+        (TEXTS, {}),
+    ):
+        for name in names.split():
+            if name not in removed:
+                short = [SHORT[name]] if name in SHORT else []
+                parser.add_argument(f"--{name}", *short, help="As in vLLM. (default: None)", **how)
+    return parser
+
+
+def parse(argv):
+    """The flags that were given, by dashed name. A bad one ends the process with status 2."""
+    # `--speculative-config.method ngram` counts as its flag.
+    plain = [re.sub(r"^(--[\w-]+)\.[^=]*", r"\1", word) for word in argv]
+    given = vars(serve_parser().parse_args(plain))
+    return {name.replace("_", "-"): value for name, value in given.items() if value is not None}
