@@ -1,0 +1,145 @@
+"""NVIDIA cards by name: the memory that CUDA sees, and the datasheet's rates."""
+
+import difflib
+import re
+from dataclasses import dataclass, replace
+
+from optiserve.records.errors import InputError
+from optiserve.records.machine import Gpu
+
+CUDA_RESERVED_GIB = 0.5
+"""About how much less memory CUDA reports than NVML does."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """One model of GPU. Arithmetic rates are dense (no sparsity), in operations per second."""
+
+    name: str
+    memory_gib: float
+    """The total as CUDA reports it, of which `gpu-memory-utilization` is a fraction."""
+    bandwidth: float
+    """Of its memory, in bytes per second."""
+    flops_16bit: float
+    flops_fp8: float | None
+    flops_int8: float | None
+    flops_fp4: float | None
+    link: float
+    """To a neighbouring GPU, in bytes per second in one direction."""
+    nvlink: bool
+    capability: float
+    """CUDA compute capability, such as 8.9."""
+    watts: float
+    catalogued: bool = True
+    """False for a device that the catalogue lacks: its memory is real, its rates are not."""
+
+    def flops(self, precision: str = "16bit") -> float:
+        """The rate in `16bit`, `fp8`, `int8` or `fp4`; the 16-bit one where it has no such unit."""
+        rates = {"fp8": self.flops_fp8, "int8": self.flops_int8, "fp4": self.flops_fp4}
+        return rates.get(precision) or self.flops_16bit
+
+
+_FASTEST_PCIE = 64e9
+
+# name, GiB, memory GB/s, TFLOPS (16-bit, FP8, INT8, FP4), link GB/s, compute capability, watts.
+# GeForce rates are those with 32-bit accumulation. A link faster than PCIe is NVLink.
+_DATASHEETS = (
+    ("T4", 14.56, 320, (65, 0, 130, 0), 16, 7.5, 70),
+    ("L4", 22.04, 300, (121, 242, 242, 0), 32, 8.9, 72),
+    ("A10", 22.06, 600, (125, 0, 250, 0), 32, 8.6, 150),
+    ("A10G", 22.06, 600, (70, 0, 140, 0), 32, 8.6, 300),
+    ("A30", 23.6, 933, (165, 0, 330, 0), 32, 8.0, 165),
+    ("A40", 44.4, 696, (150, 0, 299, 0), 32, 8.6, 300),
+    ("L40", 44.39, 864, (181, 362, 362, 0), 32, 8.9, 300),
+    ("L40S", 44.39, 864, (362, 733, 733, 0), 32, 8.9, 350),
+    ("RTX 3090", 23.57, 936, (71, 0, 284, 0), 32, 8.6, 350),
+    ("RTX 4090", 23.52, 1008, (165, 330, 661, 0), 32, 8.9, 450),
+    ("RTX 5090", 31.36, 1792, (210, 419, 838, 1676), 64, 12.0, 575),
+    ("RTX A6000", 47.4, 768, (155, 0, 310, 0), 32, 8.6, 300),
+    ("RTX 6000 Ada", 47.4, 960, (364, 728, 728, 0), 32, 8.9, 300),
+    ("RTX PRO 6000", 94.97, 1792, (468, 936, 936, 1871), 64, 12.0, 600),
+    ("A100 40GB", 39.49, 1555, (312, 0, 624, 0), 300, 8.0, 400),
+    ("A100 40GB PCIe", 39.49, 1555, (312, 0, 624, 0), 32, 8.0, 250),
+    ("A100 80GB", 79.25, 2039, (312, 0, 624, 0), 300, 8.0, 400),
+    ("A100 80GB PCIe", 79.25, 1935, (312, 0, 624, 0), 32, 8.0, 300),
+    ("H100", 79.19, 3350, (989.5, 1979, 1979, 0), 450, 9.0, 700),
+    ("H100 PCIe", 79.19, 2000, (756, 1513, 1513, 0), 64, 9.0, 350),
+    ("H100 NVL", 93.1, 3900, (835, 1671, 1671, 0), 300, 9.0, 400),
+    ("H200", 139.8, 4800, (989.5, 1979, 1979, 0), 450, 9.0, 700),
+    ("H200 NVL", 139.8, 4800, (835, 1671, 1671, 0), 450, 9.0, 600),
+    ("B200", 178.35, 7700, (2250, 4500, 4500, 9000), 900, 10.0, 1000),
+    ("GB200", 184.0, 8000, (2500, 5000, 5000, 10000), 900, 10.0, 1200),
+    ("B300", 267.69, 7750, (2250, 4500, 153, 14000), 900, 10.3, 1100),
+    ("GB300", 276.6, 8000, (2500, 5000, 165, 15000), 900, 10.3, 1400),
+)
+
+CARDS = {
+    name: Card(
+        name=name,
+        memory_gib=gib,
+        bandwidth=bandwidth * 1e9,
+        flops_16bit=half * 1e12,
+        flops_fp8=fp8 * 1e12 or None,
+        flops_int8=int8 * 1e12 or None,
+        flops_fp4=fp4 * 1e12 or None,
+        link=link * 1e9,
+        nvlink=link * 1e9 > _FASTEST_PCIE,
+        capability=capability,
+        watts=watts,
+    )
+    for name, gib, bandwidth, (half, fp8, int8, fp4), link, capability, watts in _DATASHEETS
+}
+
+# Words that drivers and vendors add, and that tell no two cards of the catalogue apart.
+_NOISE = re.compile(
+    r"nvidia|geforce|tesla|rtx|[dh]gx|sxm[2-7]?(?![0-9])|sxm|hbm[234]e?|blackwell|server|"
+    r"workstation|max.?q|edition|generation|nvlink|\bac\b"
+)
+_SIZE = re.compile(r"(?<!\d)(\d{2,3})\s?gi?b?(?![a-z0-9])")
+
+
+def find_card(name: str) -> Card:
+    """The card that `name` means, however it is spelled: `h100_sxm`, `NVIDIA A100-SXM4-40GB`.
+
+    A bare `A100` is the 80 GB one. Raises `InputError` for a name that it does not know.
+    """
+    if card := _match(name):
+        return card
+    near = difflib.get_close_matches(name.upper(), CARDS, n=1)
+    hint = f" Did you mean {near[0]}?" if near else ""
+    raise InputError(
+        f"No GPU called {name!r} is in the catalogue.{hint}\nIt holds: {', '.join(CARDS)}."
+    )
+
+
+def card_of(gpu: Gpu) -> Card:
+    """The card behind a device. What the driver says of memory and NVLink wins over the name."""
+    card = _match(gpu.name) or replace(CARDS["L40S"], name=gpu.name, catalogued=False)
+    # A MIG slice or a card with ECC off has another size than its name suggests.
+    if not card.catalogued or not -0.05 <= gpu.memory_total_gib - card.memory_gib <= 1.0:
+        card = replace(card, memory_gib=gpu.memory_total_gib - CUDA_RESERVED_GIB)
+    if card.nvlink and not gpu.nvlink:
+        return replace(card, nvlink=False, link=_FASTEST_PCIE if card.capability >= 9 else 32e9)
+    return replace(card, nvlink=gpu.nvlink)
+
+
+def _match(name: str) -> Card | None:
+    chip, size, pcie = _parts(name)
+    cards = [card for card in CARDS.values() if _parts(card.name)[0] == chip]
+    if size is not None:
+        # Sizes are sold in round GB, a little above what CUDA sees.
+        cards = [card for card in cards if 0.88 <= card.memory_gib / size <= 1.03]
+    return max(cards, key=lambda c: (_parts(c.name)[2] == pcie, c.memory_gib), default=None)
+
+
+def _parts(name: str) -> tuple[str, int | None, bool]:
+    """The chip, the stated size in GB and whether it is the PCIe board."""
+    text = _NOISE.sub(" ", re.sub(r"[-_/()]", " ", name.lower())).strip()
+    pcie = bool(re.search(r"pci ?e", text))
+    text = re.sub(r"pci ?e", " ", text)
+    text = re.sub(r"^([abh][123]00) ?(\d{2,3})(?: ?gi?b?)?(?= |$)", r"\1 \2gb", text)
+    sizes = [size for size in _SIZE.finditer(text) if " " in text[: size.start()][-1:]]
+    if sizes and len(text[: sizes[0].start()].strip()) > 1:
+        chip = text[: sizes[0].start()] + text[sizes[0].end() :]
+        return chip.replace(" ", ""), int(sizes[0][1]), pcie
+    return text.replace(" ", ""), None, pcie

@@ -1,0 +1,33 @@
+"""The vLLM releases at which memory use or defaults changed."""
+
+import re
+from typing import TypeAlias
+
+from optiserve.records.errors import InputError
+
+Version: TypeAlias = tuple[int, int]
+
+LEAN_SAMPLER: Version = (0, 17)
+"""The sampler stops sorting the whole vocabulary; `performance-mode` and `language-model-only`."""
+GRAPHS_COUNTED: Version = (0, 20)
+"""CUDA graphs come out of the memory fraction, whose default rises from 0.90 to 0.92."""
+TOKENS_BY_REQUEST: Version = (0, 21)
+"""The logged KV tokens become concurrency times context, which matters for hybrid models."""
+RUNNER_V2: Version = (0, 25)
+"""The second model runner, whose profiling run samples without penalties or filters."""
+LARGE_CARD_BUDGET: Version = (0, 28)
+"""Cards of 160 GiB and more get their own default token budget."""
+EXTENSIBLE_CACHE: Version = (0, 35)
+"""The cache is sized after warm-up from all free memory, in blocks of 64 tokens."""
+NEWEST: Version = (0, 35)
+
+
+def parse_version(text: str | None) -> Version:
+    """`0.32.0+cpu` is (0, 32). No version, or an untagged build's `0.1.dev…`, is the newest."""
+    if text is None:
+        return NEWEST
+    match = re.match(r"v?(\d+)\.(\d+)", text.strip())
+    if match is None:
+        raise InputError(f"{text!r} is not a vLLM version.\nWrite it like 0.35.0.")
+    version = int(match[1]), int(match[2])
+    return NEWEST if version <= (0, 1) else version

@@ -1,0 +1,97 @@
+"""The bytes of weights that each GPU holds."""
+
+import math
+from dataclasses import dataclass
+
+from optiserve.plan.engine_args import EngineArgs
+from optiserve.plan.quantization import Part, Quantization
+from optiserve.plan.shape import Attention, Layer, ModelShape
+
+VOCABULARY_PADDING = 64
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One GPU of one pipeline stage. Sizes are bytes."""
+
+    layers: tuple[Layer, ...]
+    first: bool
+    last: bool
+    weights: float
+    lora: float
+
+
+def bytes_per_weight(part: Part, quantization: Quantization | None, dtype_bytes: int = 2) -> float:
+    """For the `attention`, `mlp` or `experts` matrices."""
+    if quantization is None or quantization.bits is None or part not in quantization.parts:
+        return dtype_bytes
+    return quantization.bits / 8
+
+
+def stored_bytes(shape: ModelShape) -> float:
+    """The whole language model in a 16-bit server, as its config implies."""
+    parts: dict[Part, int] = {
+        "attention": shape.attention_parameters,
+        "mlp": shape.mlp_parameters,
+        "experts": shape.expert_parameters,
+    }
+    matrices = sum(n * bytes_per_weight(part, shape.quantization) for part, n in parts.items())
+    return matrices + 2 * (shape.parameters - sum(parts.values()))
+
+
+def padded_vocabulary(shape: ModelShape) -> int:
+    return math.ceil(shape.vocabulary / VOCABULARY_PADDING) * VOCABULARY_PADDING
+
+
+def stages(shape: ModelShape, args: EngineArgs) -> list[Stage]:
+    """The pipeline's stages. Layers that are left over go to those before the last, as in vLLM."""
+    count = args.pipeline_parallel
+    even, left_over = divmod(len(shape.layers), count)
+    found, start = [], 0
+    for rank in range(count):
+        size = even + (count - 1 - left_over <= rank < count - 1)
+        layers = shape.layers[start : start + size]
+        found.append(_stage(shape, args, layers, first=rank == 0, last=rank == count - 1))
+        start += size
+    return found
+
+
+def _stage(
+    shape: ModelShape, args: EngineArgs, layers: tuple[Layer, ...], first: bool, last: bool
+) -> Stage:
+    tables = int(first or last) if shape.tied_embeddings else first + last
+    embeddings = tables * padded_vocabulary(shape) * shape.hidden_size
+    embeddings += first * shape.extra_embedding_parameters
+    language = embeddings * args.dtype_bytes / args.tensor_parallel
+    language += sum(_layer_bytes(layer, args) for layer in layers)
+    encoders = shape.encoder_parameters / args.tensor_parallel if args.encoders else 0
+    weights = language * (shape.checkpoint_scale or 1) + encoders * args.dtype_bytes
+    weights = max(0, weights - args.offloaded_bytes) + shape.rotary_elements * args.dtype_bytes
+    per_rank = sum(_lora_elements(shape, layer, args.tensor_parallel) for layer in layers)
+    lora = args.lora_slots * args.lora_rank * per_rank * args.dtype_bytes
+    return Stage(layers, first, last, weights, lora)
+
+
+def _layer_bytes(layer: Layer, args: EngineArgs) -> float:
+    ranks = args.tensor_parallel
+    kv_ranks = min(ranks, layer.cache.kv_heads) if isinstance(layer.cache, Attention) else ranks
+    split = layer.attention - layer.kv_projection - layer.replicated
+    parts: dict[Part, float] = {
+        "attention": split / ranks + layer.kv_projection / kv_ranks + layer.replicated,
+        "mlp": layer.mlp / ranks,
+        # Data-parallel replicas share one set of experts, with expert parallelism or without.
+        "experts": layer.experts / (ranks * args.data_parallel * args.prefill_context_parallel),
+    }
+    return layer.unquantized * args.dtype_bytes + sum(
+        count * bytes_per_weight(part, args.quantization, args.dtype_bytes)
+        for part, count in parts.items()
+    )
+
+
+def _lora_elements(shape: ModelShape, layer: Layer, ranks: int) -> float:
+    """One unit of rank over every projection. Only the side facing the split is sharded."""
+    hidden = shape.hidden_size
+    attention = 4 * hidden + 2 * (shape.heads + shape.kv_heads) * shape.head_size / ranks
+    dense = 3 * hidden + layer.mlp / hidden / ranks if layer.mlp else 0
+    experts = 3 * shape.experts * (hidden + shape.expert_width / ranks) if layer.experts else 0
+    return (attention if layer.attention else 0) + dense + experts
