@@ -1,0 +1,1 @@
+"""Text to a validated, frozen `StudyConfig`; settings to flags; other tools' formats."""

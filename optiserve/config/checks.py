@@ -1,0 +1,159 @@
+"""The rules that span a study's sections."""
+
+import graphlib
+import math
+from collections.abc import Iterator
+
+from optiserve.config.fields import Problem, suggestion
+from optiserve.config.flag_names import PARALLEL_SIZES
+from optiserve.config.flags import render_flags, written_values
+from optiserve.config.gpu_fit import check_gpu_fit
+from optiserve.config.metrics import OWN, is_raw, raw_names
+from optiserve.config.notices import notices
+from optiserve.config.secrets import secrets_in
+from optiserve.config.study import StudyConfig
+from optiserve.records.candidate import Candidate
+from optiserve.records.errors import InputError
+
+MAX_GRID = 100_000
+MAX_LAYOUTS = 4096
+
+
+def check_study(config: StudyConfig) -> list[str]:
+    """Raise for the first rule that is broken. Return the notices, each with its file and line."""
+    for rule in (_values, _tuned, _conditions, _metrics, _workloads, _shared_machine):
+        for problem in rule(config):
+            raise problem
+    found = [f"{config.where(path)}: {message}" for path, message in notices(config)]
+    allocation = config.execution.gpu_allocation
+    if allocation.workers:
+        largest = max(allocation.workers, key=lambda worker: len(worker.devices))
+        found += check_gpu_fit(config, len(largest.devices), largest.name)
+    elif allocation.gpus_per_trial:
+        found += check_gpu_fit(config, allocation.gpus_per_trial, "gpus_per_trial")
+    return found
+
+
+def _values(config: StudyConfig) -> Iterator[Problem]:
+    for place, name, value in written_values(config):
+        counts = type(value) is int and value >= 1
+        if name in PARALLEL_SIZES and value is not None and not counts:
+            yield Problem(f"{value!r} is not a number of GPUs. Use 1 or more.", place, name)
+        if name == "port" and value is not None and not (type(value) is int and 0 < value < 65536):
+            yield Problem(f"{value!r} is not a port. Use 1 to 65535.", place, name)
+        if name == "host" and value is not None and not (isinstance(value, str) and value.strip()):
+            yield Problem("must be a host name or an address.", place, name)
+        try:
+            related = config.settings(Candidate({name: value})).items()
+            render_flags({k: v for k, v in related if k.split(".")[0] == name.split(".")[0]})
+        except InputError as error:
+            yield Problem(str(error), place, name)
+
+
+def _tuned(config: StudyConfig) -> Iterator[Problem]:
+    for name in config.tune.keys() & {"model", "config"}:
+        yield Problem("cannot be tuned. Write one study for each.", "tune", name)
+    for place, space in (("tune", config.tune), ("tune_env", config.tune_env)):
+        for name, dimension in space.items():
+            shown = str(dimension.values)
+            if any(secrets_in({name: dimension.values})) or any(
+                s in shown for s in config.origin.secrets if len(s) >= 8
+            ):
+                message = (
+                    "holds a secret, and tuned values are stored. Move it to `server` or `env`."
+                )
+                yield Problem(message, place, name)
+    sizes = [config.tune[name].size for name in PARALLEL_SIZES if name in config.tune]
+    if math.prod(sizes) > MAX_LAYOUTS:
+        yield Problem(f"has over {MAX_LAYOUTS:,} parallel layouts. List fewer sizes.", "tune")
+    search = config.optimization
+    if search.sampler == "grid" and min(config.space_size, search.trials or math.inf) > MAX_GRID:
+        yield Problem(
+            f"a grid of {config.space_size:,} points is over the limit of {MAX_GRID:,}. "
+            "Set optimization.trials to search it instead, or list fewer values.",
+            "tune" if config.tune else "tune_env",
+        )
+
+
+def _conditions(config: StudyConfig) -> Iterator[Problem]:
+    for place, space in (("tune", config.tune), ("tune_env", config.tune_env)):
+        for name, dimension in space.items():
+            for other, values in dimension.when.items():
+                if message := _never_true(config, other, values):
+                    yield Problem(message, place, name, "when", other)
+    try:
+        graphlib.TopologicalSorter({n: each.when for n, each in config.tune.items()}).prepare()
+    except graphlib.CycleError as error:
+        names = error.args[1]
+        yield Problem(
+            f"{' and '.join(names[1:])}: a circle of conditions.", "tune", names[0], "when"
+        )
+
+
+def _never_true(config: StudyConfig, other: str, values: tuple[object, ...]) -> str | None:
+    if not values:
+        return "lists no value. Name the values under which this setting is tuned."
+    if other not in config.tune:
+        if other not in config.server:
+            hint = suggestion(other, [*config.tune, *config.server] or ["a tuned flag"])
+            return f"is in neither `tune` nor `server`. {hint}"
+        if config.server[other] not in values:
+            return f"never holds, as {other} is fixed at {config.server[other]}."
+        return None
+    for value in values:
+        if config.tune[other].index(value) is None and config.server.get(other) != value:  # type: ignore[arg-type]
+            return f"{other} is never {value}. Its values are {config.tune[other]}."
+    return None
+
+
+def _metrics(config: StudyConfig) -> Iterator[Problem]:
+    generator, search = config.benchmark.engine, config.optimization
+    for key, figures in (("objectives", search.objectives), ("constraints", search.constraints)):
+        for index, figure in enumerate(figures):
+            name, place = figure.metric, ("optimization", key, index)
+            if name in OWN or config.engine.kind == "replay":
+                continue
+            other = "vllm" if generator == "guidellm" else "guidellm"
+            if not is_raw(name, generator):
+                hint = suggestion(name, [*OWN, *raw_names(generator)])
+                if is_raw(name, other):
+                    hint = f"It is reported with `benchmark.engine: {other}`. {hint}"
+                yield Problem(f"{name} is not a metric of this study. {hint}", *place)
+            if config.engine.kind == "simulated":
+                yield Problem(
+                    f"the simulated engine has no {name}. {suggestion(name, OWN)}", *place
+                )
+            if figure.statistic != "average":
+                yield Problem(
+                    f"{name} is the load generator's own figure and has no {figure.statistic}.",
+                    *place,
+                )
+
+
+def _workloads(config: StudyConfig) -> Iterator[Problem]:
+    for index, run in enumerate(config.benchmark.runs):
+        if (workload := run.workload) is None:
+            continue
+        place = ("benchmark", "runs", index, "workload")
+        if workload.capacity and config.slo is None:
+            yield Problem("capacity is the load that meets an SLO. Add `slo`.", *place, "load")
+        if (
+            workload.capacity
+            and config.slo
+            and config.slo.attainment == 1
+            and not workload.requests
+        ):
+            message = "of 1 cannot be shown by any number of requests. Lower it, or set `requests`."
+            yield Problem(message, "slo", "attainment")
+
+
+def _shared_machine(config: StudyConfig) -> Iterator[Problem]:
+    if config.execution.mode == "sequential":
+        return
+    message = "is set for each worker when trials run in parallel. Remove it, and use"
+    for place, names in (("server", config.server), ("tune", config.tune)):
+        if names.get("port") is not None:
+            yield Problem(f"{message} execution.ports.", place, "port")
+    for place, names in (("env", config.env), ("tune_env", config.tune_env)):
+        if "CUDA_VISIBLE_DEVICES" in names:
+            yield Problem(f"{message} execution.gpu_allocation.", place, "CUDA_VISIBLE_DEVICES")

@@ -1,0 +1,70 @@
+"""A resolved study as a file again."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from optiserve.config.document import escape_variables, read_document, read_text
+from optiserve.config.loading import build_config
+from optiserve.config.secrets import Redactor, secrets_in
+from optiserve.config.study import StudyConfig
+
+
+def config_data(config: StudyConfig) -> dict[str, Any]:
+    """The study in the file's own form, with defaults written out and secrets redacted."""
+    data = config.model_dump(mode="json", exclude_none=True)
+    data["server"] = {"model": data.pop("model"), **data["server"]}
+    for place, space in (("tune", config.tune), ("tune_env", config.tune_env)):
+        for name, dimension in space.items():
+            data[place][name] = dimension.model_dump(mode="json", exclude_defaults=True)
+    if data.pop("auto_tune"):
+        data["tune"] = {"auto": True, **data["tune"]}
+    # The default objective depends on whether the planner goes on to tune the GPU count.
+    if not config.auto_tune:
+        data["optimization"]["objectives"] = [each.model_dump() for each in config.objectives]
+    data["analysis"].setdefault("finalist_validation", False)
+    data = _without_empties(data)
+    # Only a long secret is looked for everywhere: `test` may also be the name of the study.
+    known = {secret for secret in {*secrets_in(data), *config.origin.secrets} if len(secret) >= 8}
+    redacted: dict[str, Any] = Redactor(known).data(data)
+    for place, key in (
+        ("execution", "vllm_command"),
+        ("execution", "stop_command"),
+        ("quality", "command"),
+    ):
+        if key in redacted[place]:
+            redacted[place][key] = Redactor(secrets_in(data[place][key])).argv(redacted[place][key])
+    return redacted
+
+
+def dump_config(config: StudyConfig) -> str:
+    """YAML that loads back as the same study, but for its secrets."""
+    data = _escaped(config_data(config))
+    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=100)
+
+
+def load_stored(path: Path) -> StudyConfig:
+    """Read a run's own `study.yaml`. No model, dataset or variable that it names need exist."""
+    document = read_document(read_text(path), str(path), {})
+    return build_config(document, name=path.stem, base=path.absolute().parent, stored=True)
+
+
+def _without_empties(data: dict[str, Any]) -> dict[str, Any]:
+    """Drop our own empty lists and mappings. What passes through to other programs is kept."""
+    runs = data["benchmark"]["runs"]
+    workloads = [run["workload"] for run in runs if "workload" in run]
+    execution = data["execution"]
+    ours = [*workloads, *runs, execution["gpu_allocation"], execution, data["optimization"]]
+    for mapping in (*ours, data["quality"], data):
+        for key in [key for key, value in mapping.items() if value in ([], {})]:
+            del mapping[key]
+    return data
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return escape_variables(value) if isinstance(value, str) else value

@@ -1,0 +1,153 @@
+"""The kinds of value that a study file holds, and how people write them."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
+_SECONDS = {"us": "0.000001", "µs": "0.000001", "μs": "0.000001", "ms": "0.001"}
+_SECONDS |= {"s": "1", "sec": "1", "m": "60", "min": "60", "h": "3600"}
+
+
+class Problem(ValueError):
+    """A mistake at `path`, counted from the part of the file that is being read."""
+
+    def __init__(self, message: str, *path: str | int) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The sentence that helps most after `word` was not found among `known`."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(word, names, n=1, cutoff=0.6):
+        return f"Did you mean {close[0]}?"
+    return f"Use one of: {', '.join(names)}."
+
+
+def read_number(text: str) -> int | float | None:
+    """`8192`, `1e-3`, or with vLLM's suffixes `8k` (8,000) and `8K` (8,192). None if it is not."""
+    match = re.fullmatch(rf"({_NUMBER})([kmgtKMGT]?)", text.strip())
+    if match is None or len(text) > 40:
+        return None
+    digits, suffix = match.groups()
+    value = Decimal(digits)
+    if suffix:
+        value *= (1024 if suffix.isupper() else 1000) ** ("kmgt".index(suffix.lower()) + 1)
+    if value == value.to_integral_value() and (suffix or "." not in digits):
+        return int(value) if abs(value) < 2**63 else None
+    return float(value) if math.isfinite(value) else None
+
+
+def number(value: object) -> int | float:
+    found = read_number(value) if isinstance(value, str) else value
+    if isinstance(found, bool) or not isinstance(found, int | float) or not abs(found) < 1e300:
+        raise Problem(f"{value!r} is not a number. Write it like 1024, 0.9 or 8k.")
+    return found
+
+
+def whole_number(value: object) -> int:
+    found = number(value)
+    if found != int(found):
+        raise Problem(f"{value!r} is not a whole number.")
+    return int(found)
+
+
+def seconds(value: object) -> float:
+    """A positive duration: a number of seconds, or text such as `500ms`, `15m` or `1h30m`."""
+    text = re.sub(r"(?<=[a-z])\s+|\s+(?=[a-zµμ])", "", str(value).strip().lower())
+    part = rf"({_NUMBER})({'|'.join(sorted(_SECONDS, key=len, reverse=True))})"
+    total = 0.0
+    if len(text) <= 40 and re.fullmatch(_NUMBER, text):
+        total = float(text)
+    elif len(text) <= 40 and re.fullmatch(rf"(?:{part})+", text):
+        total = float(sum(Decimal(n) * Decimal(_SECONDS[u]) for n, u in re.findall(part, text)))
+    if not 0 < total < 1e9:
+        raise Problem(f"{value!r} is not a positive duration. Write it like 500ms, 30s, 15m or 1h.")
+    return total
+
+
+def _limit(value: object) -> float:
+    if re.fullmatch(_NUMBER, str(value).strip()):
+        raise Problem(f"{value} has no unit, so it is ambiguous. Write {value}ms or {value}s.")
+    return seconds(value)
+
+
+def _share(value: object) -> float:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return float(Decimal(str(number(value.strip()[:-1]))) / 100)
+    return number(value)
+
+
+def _text(value: object) -> object:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    return value.strip() if isinstance(value, str) else value
+
+
+def _name(value: object) -> object:
+    """Names become folders and parts of database addresses, so they hold no separators."""
+    name = _text(value)
+    if isinstance(name, str) and not (
+        re.fullmatch(r'[^.\-/\\:*?"<>|#%~][^/\\:*?"<>|#%]*', name)
+        and name.isprintable()
+        and len(name.encode()) <= 200
+    ):
+        raise Problem(
+            f"{name!r} cannot name a folder. Use up to 200 letters, digits, '-' and '_', "
+            "beginning with a letter or digit."
+        )
+    return name
+
+
+def listed(value: object) -> object:
+    """Let one item stand for a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def lowered(value: object) -> object:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+Integer = Annotated[int, BeforeValidator(whole_number)]
+Count = Annotated[int, BeforeValidator(whole_number), Field(ge=1, le=10**9)]
+Number = Annotated[float, BeforeValidator(number)]
+Share = Annotated[float, BeforeValidator(_share)]
+Duration = Annotated[float, BeforeValidator(seconds)]
+Limit = Annotated[float, BeforeValidator(_limit)]
+Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+Name = Annotated[str, BeforeValidator(_name)]
+
+
+class Section(BaseModel):
+    """A mapping with a fixed set of keys. A key that is left empty takes its default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @classmethod
+    def written_keys(cls) -> set[str]:
+        """The keys that a file may hold here."""
+        return set(cls.model_fields)
+
+    @classmethod
+    def expand(cls, data: Any) -> Any:
+        """Turn the short forms that a file may use into fields."""
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, data: Any) -> Any:
+        if isinstance(data, cls):
+            return data
+        if isinstance(data, dict):
+            known = cls.written_keys() | set(cls.model_fields)
+            for key in data:
+                if key not in known:
+                    raise Problem(f"unknown key. {suggestion(str(key), cls.written_keys())}", key)
+            data = {key: value for key, value in data.items() if value is not None}
+        return cls.expand(data)

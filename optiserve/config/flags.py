@@ -1,0 +1,128 @@
+"""Settings as the words of a `vllm serve` command."""
+
+import json
+from collections.abc import Iterator
+
+from optiserve.config.fields import suggestion
+from optiserve.config.flag_help import Flag, FlagHelp
+from optiserve.config.gpu_fit import gpu_counts, gpus_needed
+from optiserve.config.json_flags import merge_dotted
+from optiserve.config.study import StudyConfig
+from optiserve.records.candidate import Candidate, FlagValue, Settings
+from optiserve.records.errors import InputError
+
+__all__ = ["FlagHelp", "check_flags", "gpu_counts", "gpus_needed", "render_flags", "serve_command"]
+
+# What the help would say, for a command that is rendered where there is no vLLM to ask.
+_NO_NEGATIVE = {"disable-log-stats", "disable-log-requests", "aggregate-engine-logging"}
+_NO_NEGATIVE |= {"headless", "grpc", "data-parallel-multi-port-external-lb"}
+# What the help does not say.
+_JSON_LISTS = {"allowed-origins", "allowed-methods", "allowed-headers"}
+_ACCUMULATING = {"middleware"}
+
+
+def render_flags(settings: Settings, help: FlagHelp | None = None) -> list[str]:
+    """The flags in order of name. `false` turns a feature off, and `None` leaves the flag out."""
+    words = []
+    for name, value in sorted(merge_dotted(settings).items()):
+        flag = help.find(name) if help else None
+        if isinstance(value, bool):
+            words += _switch(name, value, flag, help)
+        elif isinstance(value, list):
+            words += _items(flag.name if flag else name, value)
+        elif value is not None:
+            words += _valued(flag.name if flag else name, _word(value))
+    return words
+
+
+def serve_command(model: str, settings: Settings, help: FlagHelp | None = None) -> list[str]:
+    """What follows the program's name."""
+    return ["serve", model, *render_flags(settings, help)]
+
+
+def _switch(name: str, on: bool, flag: Flag | None, help: FlagHelp | None) -> list[str]:
+    if flag is not None:
+        # YAML reads a bare `off` as false, even where it is one of the flag's own choices.
+        spellings = ("on", "true", "yes") if on else ("off", "false", "no")
+        if choice := next((each for each in flag.choices if each.lower() in spellings), None):
+            return [f"--{flag.name}", choice]
+        return [f"--{flag.name}"] if on else [f"--no-{flag.name}"] * flag.negative
+    if help is None:
+        return [f"--{name}"] if on else [f"--no-{name}"] * (name not in _NO_NEGATIVE)
+    if opposite := help.opposite(name):
+        # Not to disable a feature is to leave it alone, which is less than to enable it.
+        leave_alone = name.startswith("disable-") and not on
+        return [] if leave_alone else _switch(opposite.name, not on, opposite, help)
+    return [f"--{name}"] * on
+
+
+def _items(name: str, items: list[FlagValue]) -> list[str]:
+    if name in _JSON_LISTS:
+        return _valued(name, json.dumps(items))
+    words = [_word(item) for item in items]
+    if len(words) < 2 or name in _ACCUMULATING:
+        return [part for word in words for part in _valued(name, word)]
+    if any(word.startswith("-") and not word[1:].isdigit() for word in words):
+        raise InputError(f"vLLM would take an item of {name} for a flag, as it begins with a dash.")
+    return [f"--{name}", *words]
+
+
+def _valued(name: str, word: str) -> list[str]:
+    return [f"--{name}={word}"] if word.startswith("-") else [f"--{name}", word]
+
+
+def _word(value: FlagValue) -> str:
+    return json.dumps(value) if isinstance(value, dict | list) else str(value)
+
+
+def check_flags(config: StudyConfig, help: FlagHelp) -> None:
+    """Raise `InputError` for every fixed or tuned flag that this vLLM would refuse."""
+    if problems := flag_problems(config, help):
+        raise InputError("\n".join(problems))
+
+
+def flag_problems(config: StudyConfig, help: FlagHelp) -> list[str]:
+    """One line for each such flag, beginning with its file and line."""
+    problems = {}
+    spellings: dict[str, str] = {}
+    for place, key, value in written_values(config):
+        name, dot, _ = key.partition(".")
+        problem = None if value is None else _refusal(name, {} if dot else value, help)
+        if (flag := help.find(name)) and spellings.setdefault(flag.name, name) != name:
+            problem = f"{name} and {spellings[flag.name]} are both --{flag.name}. Use that name."
+        if problem:
+            problems[place, key] = f"{config.where(f'{place}.{key}')}: {problem}"
+    return list(problems.values())
+
+
+def written_values(config: StudyConfig) -> Iterator[tuple[str, str, FlagValue]]:
+    """Section, flag and value for all that can be rendered; of a range, only its first point."""
+    for name, value in config.settings(Candidate()).items():
+        yield "server", name, value
+    for name, dimension in config.tune.items():
+        for value in dimension.values or [dimension.value(0)]:
+            yield "tune", name, value
+
+
+def _refusal(name: str, value: FlagValue, help: FlagHelp) -> str | None:
+    flag = help.find(name)
+    if flag is None:
+        if isinstance(value, bool) and help.opposite(name):
+            return None
+        nearest = f" Did you mean --{near}?" if (near := help.nearest(name)) else ""
+        return f"this vLLM has no flag --{name}.{nearest} Correct or remove it."
+    if isinstance(value, bool):
+        bare = render_flags({name: value}, help) == [f"--{flag.name}"]
+        return f"--{flag.name} needs a value." if bare and flag.takes in ("one", "many") else None
+    if flag.takes == "nothing":
+        return f"--{flag.name} takes no value. Write true or false."
+    items = value if isinstance(value, list) else [value]
+    if len(items) > 1 and flag.takes != "many" and name not in _JSON_LISTS | _ACCUMULATING:
+        return f"--{flag.name} takes one value, not a list. To try each of them, move it to `tune`."
+    for item in items if flag.choices and not flag.name.endswith(("-parser", "-traces")) else []:
+        # Some flags fold case and dashes before they compare.
+        if str(item).lower().replace("-", "_") not in {
+            c.lower().replace("-", "_") for c in flag.choices
+        }:
+            return f"--{flag.name} cannot be {item}. {suggestion(str(item), flag.choices)}"
+    return None

@@ -1,0 +1,92 @@
+"""Reading a study, with every mistake told by file, line, cause and remedy."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails, to_jsonable_python
+
+from optiserve.config.checks import check_study
+from optiserve.config.document import Document, read_document, read_text
+from optiserve.config.fields import Problem, suggestion
+from optiserve.config.resolver import Resolver
+from optiserve.config.secrets import Redactor, is_secret, secrets_in
+from optiserve.config.study import Origin, StudyConfig
+from optiserve.records.errors import InputError
+
+_EXPECTED = {
+    "missing": "is missing. Add it.",
+    "model_type": "must be a mapping: `key: value` lines, indented under it.",
+    "dict_type": "must be a mapping: `key: value` lines, indented under it.",
+    "tuple_type": "must be a list, such as [a, b].",
+    "list_type": "must be a list, such as [a, b].",
+    "string_type": "must be text. Put it in quotes.",
+    "too_short": "must not be empty.",
+    "string_too_short": "must not be empty.",
+    "bool_parsing": "must be true or false.",
+    "bool_type": "must be true or false.",
+}
+
+
+def load_config(path: str | os.PathLike[str]) -> StudyConfig:
+    """Read and check a study file. Raises `InputError`; starts nothing and writes nothing."""
+    file = Path(os.path.expanduser(path))  # noqa: PTH111
+    document = read_document(read_text(file), str(file), os.environ)
+    return build_config(document, name=file.stem, base=file.absolute().parent)
+
+
+def parse_config(
+    mapping: Mapping[str, Any], *, name: str = "study", base: Path | None = None
+) -> StudyConfig:
+    """As `load_config`, from a file's data. Its relative paths count from `base`."""
+    data = json.loads(json.dumps(dict(mapping), default=to_jsonable_python))
+    return build_config(Document(name, data), name=name, base=(base or Path()).absolute())
+
+
+def build_config(document: Document, *, name: str, base: Path, stored: bool = False) -> StudyConfig:
+    """A `stored` study was checked when it ran, and what it names may be on another machine."""
+    imported = frozenset(value for key, value in document.variables.items() if is_secret(key))
+    origin = Origin(document.file, document.lines, imported)
+    redactor = Redactor({*imported, *secrets_in(document.data)})
+    resolver = Resolver(document.data, origin, name, base, stored)
+    try:
+        config = StudyConfig.model_validate({**resolver.resolve(), "origin": origin})
+        if stored:
+            return config
+        notices = dict.fromkeys([*resolver.notices, *check_study(config)])
+        return config.model_copy(update={"notices": tuple(map(redactor.text, notices))})
+    except Problem as problem:
+        problems = [problem]
+    except ValidationError as error:
+        problems = [_problem(details) for details in error.errors()]
+    lines = dict.fromkeys(_told(problem, origin) for problem in problems)
+    raise InputError(redactor.text("\n".join(list(lines)[:10])))
+
+
+def _problem(details: ErrorDetails) -> Problem:
+    path, context = details["loc"], details.get("ctx", {})
+    if isinstance(cause := context.get("error"), ValueError):
+        return Problem(str(cause), *path, *getattr(cause, "path", ()))
+    if details["type"] == "literal_error":
+        word, known = str(details["input"]), re.findall(r"'(\w+)'", context["expected"])
+        return Problem(f"{word!r} is not known. {suggestion(word, known)}", *path)
+    message = details["msg"].replace("Input should", "must") + f", not {details['input']!r}."
+    return Problem(_EXPECTED.get(details["type"], message), *path)
+
+
+def _told(problem: Problem, origin: Origin) -> str:
+    path = ".".join(map(str, problem.path))
+    shown = path
+    # Name the key as the user wrote it, where a short form stood for a longer one.
+    for long, short in (
+        ("benchmark.runs.0.workload", "workload"),
+        ("optimization.objectives.0", "optimization.maximize"),
+        ("optimization.objectives.0", "optimization.objective"),
+    ):
+        if short in origin.lines:
+            shown = shown.replace(long, short)
+    return f"{origin.where(path)}: {shown}: {problem}"

@@ -1,0 +1,174 @@
+"""What the search aims at, how it searches, and how its result is confirmed."""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from optiserve.config.fields import (
+    Count,
+    Duration,
+    Number,
+    Problem,
+    Section,
+    Share,
+    Text,
+    listed,
+    lowered,
+    number,
+    seconds,
+)
+from optiserve.config.metrics import GOODPUTS, LATENCIES, THROUGHPUTS, lower_is_better
+
+Sampler: TypeAlias = Literal["auto", "gp", "tpe", "nsga2", "random", "grid", "one_at_a_time"]
+
+
+def _statistic(value: object) -> str:
+    text = str(value).strip().lower()
+    text = {"mean": "average", "median": "p50"}.get(text, f"p{text}" if text.isdigit() else text)
+    if not re.fullmatch(r"average|p([1-9]\d?|100)", text):
+        raise Problem(f"{value!r} is not a statistic. Use average, or p1 to p100.")
+    return text
+
+
+class Figure(Section):
+    """A metric and the statistic that is taken of it."""
+
+    metric: Text
+    statistic: Annotated[str, BeforeValidator(_statistic)] = "average"
+
+    @classmethod
+    def written_keys(cls) -> set[str]:
+        return {*cls.model_fields, "percentile"}
+
+    @classmethod
+    def expand(cls, data: Any) -> Any:
+        data = {"metric": data} if isinstance(data, str) else data
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        if "percentile" in data:
+            if "statistic" in data:
+                raise Problem("says the same as `statistic`. Keep one of them.", "percentile")
+            data["statistic"] = data.pop("percentile")
+        if label := re.fullmatch(r"(\w+)\.(p\d+|average|mean|median)", str(data.get("metric"))):
+            data = {"statistic": label[2], **data, "metric": label[1]}
+        return data
+
+    @model_validator(mode="after")
+    def _check_statistic(self) -> Self:
+        if self.statistic != "average" and self.metric in (*GOODPUTS, *THROUGHPUTS):
+            raise Problem(f"{self.metric} has no percentiles. Remove {self.statistic}.")
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.metric if self.statistic == "average" else f"{self.metric}.{self.statistic}"
+
+
+class Objective(Figure):
+    maximize: bool = True
+    """Unless it is given, a latency is minimised and all else maximised."""
+
+    @classmethod
+    def written_keys(cls) -> set[str]:
+        return {*super().written_keys(), "direction"}
+
+    @classmethod
+    def expand(cls, data: Any) -> Any:
+        data = super().expand(data)
+        if not isinstance(data, dict):
+            return data
+        natural = "minimize" if lower_is_better(str(data.get("metric"))) else "maximize"
+        direction = lowered(data.pop("direction", natural))
+        if direction not in ("minimize", "maximize"):
+            raise Problem("must be maximize or minimize.", "direction")
+        return {"maximize": direction == "maximize", **data}
+
+
+class Constraint(Figure):
+    """Bounds in the metric's own unit. Equality passes."""
+
+    min: Annotated[Number, Field(ge=0)] | None = None
+    max: Annotated[Number, Field(ge=0)] | None = None
+
+    @classmethod
+    def expand(cls, data: Any) -> Any:
+        data = super().expand(data)
+        if isinstance(data, dict):
+            for key in ("min", "max"):
+                if isinstance(data.get(key), str):
+                    data[key] = _bound(data[key].strip(), str(data.get("metric")), key)
+        return data
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if (self.min is None) == (self.max is None):
+            raise Problem("needs exactly one of `min` and `max`.")
+        return self
+
+
+def _bound(text: str, metric: str, key: str) -> float:
+    unit = "ms" if metric in LATENCIES else "tok/s" if "tokens_per" in metric else "req/s"
+    try:
+        if unit != "ms" or re.fullmatch(r"[\d.]+|0+\s*[um]?s", text):
+            return number(re.sub(r"\s*[um]?s$" if unit == "ms" else rf"(?i)\s*{unit}$", "", text))
+        return float(Decimal(str(seconds(text))) * 1000)
+    except Problem:
+        raise Problem(
+            f"{text!r} is not a bound on {metric}. Write it like 100{unit}.", key
+        ) from None
+
+
+class Optimization(Section):
+    objectives: tuple[Objective, ...] = ()
+    """As the file gave them. `StudyConfig.objectives` also supplies the default."""
+    sampler: Annotated[Sampler, BeforeValidator(lowered)] = "grid"
+    trials: Count | None = None
+    budget: Duration | None = None
+    storage: Text | None = None
+    warm_start: Annotated[tuple[Path, ...], BeforeValidator(listed)] = ()
+    constraints: Annotated[tuple[Constraint, ...], BeforeValidator(listed)] = ()
+
+    @classmethod
+    def written_keys(cls) -> set[str]:
+        return {*cls.model_fields, "maximize", "objective", "mode", "calibration"}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.sampler not in ("grid", "one_at_a_time") and not (self.trials or self.budget):
+            raise Problem(f"{self.sampler} needs `trials` or a `budget` to end.", "sampler")
+        if self.storage is not None and not re.match(r"[\w+]+://", self.storage):
+            raise Problem("must be a database URL, such as postgresql://host/name.", "storage")
+        labels = [objective.label for objective in self.objectives]
+        if len(set(labels)) < len(labels):
+            raise Problem("names one objective twice. Remove the repeat.", "objectives")
+        return self
+
+
+class FinalistValidation(Section):
+    top_k: Count = 2
+    rounds: Count = 2
+    repeats: Count = 3
+    """In each round. A study file's default is `benchmark.repeats`."""
+
+
+class Analysis(Section):
+    drift_threshold: Annotated[Share, Field(ge=0)] = 0.05
+    finalist_validation: FinalistValidation | None = Field(default_factory=FinalistValidation)
+    """None when the file says `false`."""
+
+    @classmethod
+    def written_keys(cls) -> set[str]:
+        return {*cls.model_fields, "llm_summary"}
+
+    @classmethod
+    def expand(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = {key: value for key, value in data.items() if key != "llm_summary"}
+        if isinstance(wanted := data.get("finalist_validation"), bool):
+            data["finalist_validation"] = {} if wanted else None
+        return data

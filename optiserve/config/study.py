@@ -1,0 +1,176 @@
+"""A study file with every default resolved."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, InstanceOf, field_serializer, model_validator
+
+from optiserve.config.benchmark import Benchmark
+from optiserve.config.dimension import Dimension
+from optiserve.config.execution import Command, Execution
+from optiserve.config.fields import (
+    Count,
+    Duration,
+    Integer,
+    Limit,
+    Name,
+    Number,
+    Problem,
+    Section,
+    Share,
+    Text,
+    listed,
+    lowered,
+)
+from optiserve.config.flag_names import PARALLEL_SIZES
+from optiserve.config.optimization import Analysis, Objective, Optimization
+from optiserve.records.candidate import Candidate, FlagValue
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a study was written. It plays no part in comparing studies."""
+
+    file: str = field(default="study", compare=False)
+    lines: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
+    """By dotted path; items of a list by their index."""
+    secrets: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """What `${VAR}` brought in from variables that are named like secrets."""
+
+    def where(self, path: str) -> str:
+        while path and path not in self.lines:
+            path = path.rpartition(".")[0]
+        return f"{self.file}:{self.lines[path]}" if path in self.lines else self.file
+
+
+class Experiment(Section):
+    name: Name
+    output_dir: Path
+    seed: Integer | None = None
+
+
+class Slo(Section):
+    """Limits on each request, in seconds, and the share of requests that must meet them all."""
+
+    ttft: Limit | None = None
+    tpot: Limit | None = None
+    e2e: Limit | None = None
+    attainment: Annotated[Share, Field(gt=0, le=1)] = 0.95
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.ttft or self.tpot or self.e2e):
+            raise Problem("needs at least one of ttft, tpot and e2e.")
+        return self
+
+    @field_serializer("ttft", "tpot", "e2e")
+    def _with_unit(self, limit: float | None) -> str | None:
+        return None if limit is None else f"{limit}s"
+
+
+class Baseline(Section):
+    enabled: bool = True
+
+
+class Timeouts(Section):
+    startup: Duration = 900.0
+    benchmark: Duration | None = None
+    """None leaves it to `benchmark_timeout`."""
+
+
+class Logging(Section):
+    level: Annotated[
+        Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"],
+        BeforeValidator(lambda level: str(level).strip().upper()),
+    ] = "INFO"
+
+
+class EngineChoice(Section):
+    kind: Annotated[Literal["vllm", "simulated", "replay"], BeforeValidator(lowered)] = "vllm"
+    gpu: Text | None = None
+    count: Annotated[Count, Field(le=4096)] = 1
+
+    @classmethod
+    def expand(cls, data: Any) -> Any:
+        return {"kind": data} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kind == "simulated" and self.gpu is None:
+            raise Problem("needs a card to simulate: {kind: simulated, gpu: H100}.")
+        if self.kind == "vllm" and self.gpu is not None:
+            raise Problem("is for the simulated engine. Add `kind: simulated`.", "gpu")
+        return self
+
+
+class Hardware(Section):
+    price_per_gpu_hour: Annotated[Number, Field(ge=0)] | None = None
+
+
+class Quality(Section):
+    allow_lossy: bool = False
+    prompts: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    max_tokens: Count = 32
+    command: Command | None = None
+    timeout: Duration = 1800.0
+
+
+class StudyConfig(Section):
+    """Build one with `load_config` or `parse_config`, which also check it as a whole."""
+
+    experiment: Experiment
+    model: str
+    """A Hub id, or the absolute path of a folder."""
+    server: dict[str, FlagValue] = Field(default_factory=dict)
+    env: dict[str, str] = Field(default_factory=dict)
+    tune: dict[str, Dimension] = Field(default_factory=dict)
+    tune_env: dict[str, Dimension] = Field(default_factory=dict)
+    auto_tune: bool = False
+    """The planner has yet to propose a space; until then `tune` holds only the user's entries."""
+    slo: Slo | None = None
+    optimization: Optimization = Field(default_factory=Optimization)
+    benchmark: Benchmark
+    baseline: Baseline = Field(default_factory=Baseline)
+    analysis: Analysis = Field(default_factory=Analysis)
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+    logging: Logging = Field(default_factory=Logging)
+    execution: Execution = Field(default_factory=Execution)
+    engine: EngineChoice = Field(default_factory=EngineChoice)
+    hardware: Hardware = Field(default_factory=Hardware)
+    quality: Quality = Field(default_factory=Quality)
+    notices: tuple[str, ...] = Field(default=(), exclude=True)
+    origin: InstanceOf[Origin] = Field(default_factory=Origin, exclude=True, repr=False)
+
+    @property
+    def objectives(self) -> tuple[Objective, ...]:
+        """The first one decides."""
+        if self.optimization.objectives:
+            return self.optimization.objectives
+        if self.slo is None:
+            return (Objective(metric="output_tokens_per_second"),)
+        per_gpu = any(name in self.tune for name in PARALLEL_SIZES)
+        return (Objective(metric="goodput_per_gpu" if per_gpu else "goodput"),)
+
+    @property
+    def space_size(self) -> int:
+        """Combinations of the tuned values. Conditions can only make the space smaller."""
+        return math.prod(each.size for each in (*self.tune.values(), *self.tune_env.values()))
+
+    def settings(self, candidate: Candidate) -> dict[str, FlagValue]:
+        """`server` overlaid with the tuned flags. A JSON flag tuned whole replaces its fields."""
+        fixed = self.server.items()
+        kept = {k: v for k, v in fixed if k.partition(".")[0] not in candidate.params}
+        return kept | candidate.params
+
+    def environment(self, candidate: Candidate) -> dict[str, str]:
+        return self.env | candidate.env
+
+    def with_tune(self, proposed: dict[str, Dimension]) -> "StudyConfig":
+        """Resolve `tune: auto`. The user's own entries stay as they are."""
+        return self.model_copy(update={"tune": proposed | self.tune, "auto_tune": False})
+
+    def where(self, path: str) -> str:
+        """`chat.yaml:14` for `tune.max-num-seqs`, or the line of the nearest part that was written."""
+        return self.origin.where(path)
