@@ -1,0 +1,1 @@
+"""Which candidate to launch next, when to stop measuring one, and which to rerun."""

@@ -1,0 +1,213 @@
+"""A Gaussian process for a handful of noisy points.
+
+Optuna's own does not serve here. It takes one noise level for all trials, while a raced trial has
+one repeat and a contender several; it has no prior mean for a warm start; it drops conditional
+settings; it fits one set of length scales, which five points cannot determine; and it costs
+seconds to import and most of a second to ask. This one averages over a population of kernels.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+P = dict(
+    rel=1.0,
+    amp=0.5,
+    share=0.5,
+    length=0.6,
+    nug=0.2,
+    lin=0.5,
+    ell=0.35,
+    cat=0.4,
+    K=16,
+    steps=8,
+    trust=0.7,
+    doubt=0.6,
+    resid=0.6,
+    bowl=0.0,
+    warp=1.0,
+    init=1,
+    xi=0.0,
+    sdk=1.0,
+    scale0=0.1,
+    out=2.5,
+)
+_MOST_FITTED = 48
+_SHARED = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Standardised targets at some coordinates."""
+
+    x: np.ndarray
+    y: np.ndarray
+    noise: np.ndarray
+    """The variance of each target."""
+    hints: np.ndarray
+    """A column for each prior: its standardised guess at each target."""
+
+    def take(self, rows: np.ndarray) -> "Sample":
+        return Sample(self.x[rows], self.y[rows], self.noise[rows], self.hints[rows])
+
+
+class Kernels:
+    """A population of kernels: an effect for each setting, their interaction, and roughness.
+
+    Each row of `z` is one kernel's hyperparameters, standard normal under their prior.
+    """
+
+    def __init__(self, z: np.ndarray, ordered: np.ndarray, priors: int) -> None:
+        self.ordered = ordered
+        relevance = np.exp(P["rel"] * z[:, _SHARED:])
+        self.relevance = relevance / relevance.sum(axis=1, keepdims=True)
+        size = np.exp(2 * P["amp"] * z[:, 0]) * (P["resid"] ** 2 if priors else 1.0)
+        share = 1 / (1 + (1 / P["share"] - 1) * np.exp(-z[:, 1]))
+        self.additive = 2 * size * share
+        self.joint = 2 * size * (1 - share)
+        self.length = P["length"] * np.exp(0.5 * z[:, 2])
+        self.roughness = size * (P["nug"] * np.exp(0.7 * z[:, 3])) ** 2
+
+    def covariance(self, pairs: "Pairs") -> np.ndarray:
+        """One matrix for each kernel."""
+        r = np.sqrt((self.relevance * (5 / self.length**2)[:, None]) @ pairs.distances)
+        joint = (1 + r + r * r / 3) * np.exp(-r) * self.joint[:, None]
+        total = joint + (self.relevance * self.additive[:, None]) @ pairs.effects + pairs.common
+        return total.reshape(-1, *pairs.shape)
+
+
+class Pairs:
+    """The part of the covariance between two sets of points that no hyperparameter changes."""
+
+    def __init__(
+        self, ordered: np.ndarray, a: np.ndarray, b: np.ndarray, ha: np.ndarray, hb: np.ndarray
+    ) -> None:
+        """`a` and `b` broadcast against each other; settings, like hints, are their first axis."""
+        squares = (a - b) ** 2
+        self.shape = squares.shape[1:]
+        slope = (2 * a - 1) * (2 * b - 1)
+        curve = P["lin"] * slope + (1 - P["lin"]) * np.exp(squares * (-0.5 / P["ell"] ** 2))
+        differ = squares[~ordered] > 0
+        squares[~ordered], curve[~ordered] = P["cat"] * differ, 0.7 * ~differ
+        self.distances = squares.reshape(len(ordered), -1)
+        self.effects = curve.reshape(len(ordered), -1)
+        self.common = (1.0 + P["doubt"] ** 2 * (ha * hb).sum(axis=0)).ravel()
+
+    @classmethod
+    def between(
+        cls, ordered: np.ndarray, a: np.ndarray, b: np.ndarray, ha: np.ndarray, hb: np.ndarray
+    ) -> "Pairs":
+        return cls(ordered, a.T[:, :, None], b.T[:, None, :], ha.T[:, :, None], hb.T[:, None, :])
+
+
+class Posterior:
+    """What each kernel believes, having seen the sample.
+
+    `visited` points have no target, as they are running or crashed. They move no mean, but there
+    is nothing more to learn there.
+    """
+
+    def __init__(
+        self, kernels: Kernels, sample: Sample, visited: np.ndarray, hints: np.ndarray
+    ) -> None:
+        self._kernels = kernels
+        self._x = np.concatenate([sample.x, visited])
+        self._hints = np.concatenate([sample.hints, hints])
+        noise = np.concatenate([sample.noise, np.full(len(visited), 0.01)])
+        pairs = Pairs.between(kernels.ordered, self._x, self._x, self._hints, self._hints)
+        self._whiten = np.linalg.inv(np.linalg.cholesky(_noisy(kernels, pairs, noise)))
+        known = self._whiten[:, : len(sample.y), : len(sample.y)]
+        self._weights = known @ (sample.y - _prior_mean(sample.x, sample.hints, kernels.ordered))
+        pull = np.einsum("kij,ki->kj", known, self._weights)
+        self.fitted: np.ndarray = sample.y - pull * sample.noise
+        """Each kernel's estimate of the sample's targets without their noise."""
+        self.surprise: np.ndarray = (pull / np.sqrt((known**2).sum(axis=1))).mean(axis=0)
+        """Each target's distance from what the others predict, in standard deviations."""
+
+    def predict(self, x: np.ndarray, hints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Mean and standard deviation at new points: a row for each kernel."""
+        kernels = self._kernels
+        cross = kernels.covariance(Pairs.between(kernels.ordered, self._x, x, self._hints, hints))
+        explained = self._whiten @ cross
+        known = explained[:, : self._weights.shape[1]]
+        mean = _prior_mean(x, hints, kernels.ordered) + np.einsum(
+            "ki,kim->km", self._weights, known
+        )
+        own = kernels.covariance(Pairs(kernels.ordered, x.T, x.T, hints.T, hints.T))
+        variance = own + kernels.roughness[:, None] - (explained**2).sum(axis=1)
+        return mean, np.sqrt(np.maximum(variance, 1e-9))
+
+
+class GaussianProcess:
+    """Keeps the population between fits, so that a few Metropolis steps follow each new point."""
+
+    def __init__(self, ordered: np.ndarray) -> None:
+        self._ordered = ordered
+        self._z: np.ndarray | None = None
+        self._seen = 0
+
+    def fit(self, sample: Sample, rng: np.random.Generator) -> Kernels:
+        if self._z is None:
+            self._z = rng.normal(size=(P["K"], _SHARED + len(self._ordered)))
+        count = len(sample.y)
+        steps = P["steps"] * (4 if count > self._seen + 4 else 1)
+        self._seen = count
+        if count > _MOST_FITTED:
+            sample = sample.take(best_and_spread(sample.y, _MOST_FITTED))
+        if count > 2:
+            self._walk(sample, steps, rng)
+        return self.kernels(sample.hints.shape[1], count)
+
+    def kernels(self, priors: int, count: int) -> Kernels:
+        """The present population; fewer of them for a large sample, on which they agree."""
+        assert self._z is not None
+        kept = max(2, len(self._z) * _MOST_FITTED**2 // max(count, _MOST_FITTED) ** 2)
+        return Kernels(self._z[:kept], self._ordered, priors)
+
+    def _walk(self, sample: Sample, steps: int, rng: np.random.Generator) -> None:
+        """Crank-Nicolson proposals keep the prior, so the likelihood alone accepts them."""
+        assert self._z is not None
+        pairs = Pairs.between(self._ordered, sample.x, sample.x, sample.hints, sample.hints)
+        z, likelihood = self._z, self._log_likelihood(self._z, pairs, sample)
+        for _ in range(steps):
+            reach = 0.8 * (rng.random(z.shape) < 3 / z.shape[1])
+            moved = np.sqrt(1 - reach**2) * z + reach * rng.normal(size=z.shape)
+            theirs = self._log_likelihood(moved, pairs, sample)
+            accepted = -rng.exponential(size=len(z)) < theirs - likelihood
+            z[accepted], likelihood[accepted] = moved[accepted], theirs[accepted]
+
+    def _log_likelihood(self, z: np.ndarray, pairs: Pairs, sample: Sample) -> np.ndarray:
+        count = len(sample.y)
+        kernels = Kernels(z, self._ordered, sample.hints.shape[1])
+        # Bordered by the targets, the factor's last row is their whitened form: no solve needed.
+        bordered = np.full((len(z), count + 1, count + 1), 1e12)
+        bordered[:, :count, :count] = _noisy(kernels, pairs, sample.noise)
+        residual = sample.y - _prior_mean(sample.x, sample.hints, self._ordered)
+        bordered[:, count, :count] = bordered[:, :count, count] = residual
+        factor = np.linalg.cholesky(bordered)
+        volume = np.log(np.diagonal(factor, axis1=1, axis2=2)[:, :count]).sum(axis=1)
+        likelihood: np.ndarray = -0.5 * (factor[:, count, :count] ** 2).sum(axis=1) - volume
+        return likelihood
+
+
+def best_and_spread(y: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` row numbers: half are the best rows, half run evenly through the rest."""
+    if len(y) <= count:
+        return np.arange(len(y))
+    order = np.argsort(-y, kind="stable")
+    rest = np.linspace(count // 2, len(y) - 1, count - count // 2).astype(int)
+    return np.concatenate([order[: count // 2], order[rest]])
+
+
+def _noisy(kernels: Kernels, pairs: Pairs, noise: np.ndarray) -> np.ndarray:
+    covariance = kernels.covariance(pairs)
+    diagonal = np.arange(len(noise))
+    covariance[:, diagonal, diagonal] += noise + kernels.roughness[:, None] + 1e-6
+    return covariance
+
+
+def _prior_mean(x: np.ndarray, hints: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    mean: np.ndarray = P["trust"] * hints.sum(axis=1) / max(hints.shape[1], 1)
+    return mean - P["bowl"] * (((2 * x - 1) ** 2 - 0.4) * ordered).sum(axis=1) / np.sqrt(
+        len(ordered)
+    )

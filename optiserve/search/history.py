@@ -1,0 +1,104 @@
+"""What a study has learnt so far, in the form that samplers, racing and finalists share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from optiserve.records.failure import FailureKind
+from optiserve.records.trial import TrialResult
+from optiserve.search.space import Point
+
+_MEASURED = (FailureKind.LOST_RACE, FailureKind.BROKE_CONSTRAINT, FailureKind.MISSED_SLO)
+_FLOOR = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """One finished trial that teaches something."""
+
+    number: int
+    x: np.ndarray
+    """Its coordinates. The baseline's may lie off the grid, or be NaN where they are unknown."""
+    values: Sequence[float] = ()
+    """One for each objective; none after a crash."""
+    scores: Sequence[float] = ()
+    point: Point | None = None
+    """None for the baseline."""
+    violation: float | None = None
+    """The worst relative excess over a limit; feasible at 0 or below. None with no limits."""
+    complete: bool = True
+    crashed: bool = False
+    """It could not be served at all, as opposed to served too slowly."""
+    launched: bool = True
+    neighbours: int = 0
+
+    @property
+    def feasible(self) -> bool:
+        return bool(self.values) and (self.violation is None or self.violation <= 0)
+
+    @classmethod
+    def of(cls, result: TrialResult, x: np.ndarray, point: Point | None) -> "Observation | None":
+        """None where the machine was to blame, or the trial only repeated another."""
+        kind = result.failure.kind if result.failure else None
+        if kind is not None and (kind.blames_machine or kind is FailureKind.DUPLICATE):
+            return None
+        crashed = kind is not None and kind not in _MEASURED
+        values = [] if crashed else result.values
+        if kind is FailureKind.LOST_RACE and not values and result.scores:
+            values = [float(np.mean(result.scores))]
+        violation = max(result.violations.values(), default=None)
+        if kind in (FailureKind.BROKE_CONSTRAINT, FailureKind.MISSED_SLO):
+            violation = violation if violation is not None and violation > 0 else 1.0
+        return cls(
+            result.number,
+            x,
+            values if np.isfinite(values).all() else [],
+            result.scores if values else [],
+            point,
+            None if crashed else violation,
+            complete=kind is None,
+            crashed=crashed,
+            launched=result.launched or kind is not FailureKind.CANNOT_FIT,
+            neighbours=result.neighbours,
+        )
+
+
+@dataclass
+class History:
+    maximize: Sequence[bool]
+    """For each objective."""
+    observations: list[Observation] = field(default_factory=list)
+    running: dict[int, Point] = field(default_factory=dict)
+    asked: set[Point] = field(default_factory=set)
+    """Points that were given a trial number."""
+    taken: set[Point] = field(default_factory=set)
+    """Points never to propose again: launched, refused, or the same server as another."""
+    origin: np.ndarray | None = None
+    """The baseline's coordinates, whether or not it is measured."""
+
+    @property
+    def scored(self) -> list[Observation]:
+        return [seen for seen in self.observations if seen.values]
+
+    def utilities(self, observations: Sequence[Observation]) -> np.ndarray:
+        """A row for each observation, a column for each objective."""
+        values = np.array([seen.values for seen in observations], dtype=float)
+        values = values.reshape(len(observations), len(self.maximize))
+        columns = [utility(values[:, i], up) for i, up in enumerate(self.maximize)]
+        return np.stack(columns, axis=1)
+
+
+def utility(values: np.ndarray, maximize: bool) -> np.ndarray:
+    """Scores on a scale where more is better and a step of 0.01 is about 1%.
+
+    That is their logarithm, as noise and gains are both relative; scores that can be negative
+    are only divided by the largest. Compare only utilities that came from one call.
+    """
+    largest = float(np.abs(values).max(initial=0.0)) or 1.0
+    if (values < 0).any():
+        scaled = values / largest
+    else:
+        least = float(values[values > 0].min(initial=largest))
+        scaled = np.log(np.where(values > 0, values, min(least, largest * _FLOOR)))
+    return scaled if maximize else -scaled

@@ -1,0 +1,179 @@
+"""The stored Optuna study: every trial under its real flags and values, for the dashboard."""
+
+import json
+import math
+from collections.abc import Mapping
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalChoiceType,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.trial import FrozenTrial, TrialState
+
+from optiserve.config.dimension import is_number
+from optiserve.records.candidate import Candidate, FlagValue, Settings
+from optiserve.records.failure import Failure, FailureKind
+from optiserve.records.trial import Trial, TrialResult
+from optiserve.search.axis import INACTIVE, Axis
+from optiserve.search.space import Point, Space
+
+_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+
+
+class Parameter:
+    """An axis as an Optuna parameter: numbers as numbers, anything else as a choice."""
+
+    def __init__(self, axis: Axis, baseline: FlagValue = None) -> None:
+        self.axis = axis
+        self.baseline: CategoricalChoiceType = None
+        self.distribution: BaseDistribution
+        if not axis.ordered:
+            self.choices = _choices([axis.value(i) for i in range(axis.size)])
+            self.distribution = CategoricalDistribution(self.choices)
+            index = axis.index(baseline)
+            self.baseline = None if index is None else self.choices[index]
+            return
+        # No step: Optuna would turn 0.85 into 0.8500000000000001.
+        ends = [axis.number(0), axis.number(axis.size - 1)]
+        whole = all(isinstance(value, int) for value in axis.dimension.values or ends)
+        if is_number(baseline) and (baseline > 0 or not axis.log) and not (whole and baseline % 1):
+            self.baseline = baseline
+            ends.append(baseline)
+        if whole:
+            self.distribution = IntDistribution(int(min(ends)), int(max(ends)), log=axis.log)
+        else:
+            self.distribution = FloatDistribution(min(ends), max(ends), log=axis.log)
+
+    def shown(self, index: int) -> CategoricalChoiceType:
+        return self.axis.number(index) if self.axis.ordered else self.choices[index]
+
+
+class Ledger:
+    """Keeps Optuna's trials in step with ours. Each write is atomic or may be repeated."""
+
+    def __init__(self, study: optuna.Study, space: Space, baseline: Settings) -> None:
+        self._study = study
+        self._parameters = [Parameter(axis, baseline.get(axis.name)) for axis in space.axes]
+        self._open: dict[int, optuna.Trial] = {}
+        self.count = 0
+        """The number that the next trial will get."""
+
+    def reopen(self) -> list[tuple[Trial, Failure | None]]:
+        """The stored trials, each with the refusal that ended it if it was never launched."""
+        stored = self._study.get_trials(deepcopy=False)
+        self.count = len(stored)
+        found = []
+        for frozen in stored:
+            if frozen.state is TrialState.WAITING and "candidate" in frozen.user_attrs:
+                self._ask(frozen.system_attrs["fixed_params"])
+            elif frozen.state is TrialState.RUNNING:
+                # Optuna has no public way to go on with a trial that another process asked for.
+                trial = optuna.Trial(self._study, frozen._trial_id)
+                self._suggest(trial, frozen.system_attrs.get("fixed_params", {}))
+            if "candidate" in frozen.user_attrs:
+                candidate = Candidate(*json.loads(frozen.user_attrs["candidate"]))
+                found.append((Trial(frozen.number, candidate), _refusal(frozen)))
+        return found
+
+    def open(self, candidate: Candidate, point: Point | None, refusal: str | None = None) -> Trial:
+        """Give the candidate the next number. `point` is None for the baseline."""
+        if point is None:
+            params = {p.axis.name: p.baseline for p in self._parameters if p.baseline is not None}
+        else:
+            chosen = zip(self._parameters, point, strict=True)
+            params = {p.axis.name: p.shown(index) for p, index in chosen if index != INACTIVE}
+        attributes = {"candidate": json.dumps([candidate.params, candidate.env])}
+        if refusal is not None:
+            attributes["refusal"] = refusal
+        # One write holds the whole candidate, so a kill cannot leave half of one.
+        self._study.enqueue_trial(params, attributes)
+        number = self._ask(params).number
+        self.count = number + 1
+        return Trial(number, candidate)
+
+    def skip(self) -> None:
+        """Use up a number whose trial is known to nobody."""
+        reason = {"reason": "lost before it was stored"}
+        self._study.add_trial(optuna.trial.create_trial(state=TrialState.FAIL, user_attrs=reason))
+        self.count += 1
+
+    def close(self, result: TrialResult) -> None:
+        """Tell Optuna the result, unless its trial is finished already."""
+        trial = self._open.get(result.number)
+        if trial is None:
+            return
+        for key, value in _attributes(result).items():
+            trial.set_user_attr(key, value)
+        known = trial.constraints if result.violations else {}
+        for name, excess in result.violations.items():
+            if name not in known and not math.isnan(excess):
+                trial.set_constraint(name, excess)
+        if len(self._study.directions) == 1 and _keeps_scores(result):
+            reported = trial._cached_frozen_trial.intermediate_values
+            for step in range(len(reported), len(result.scores)):
+                # The running mean: Optuna takes a pruned trial's last report as its value.
+                trial.report(math.fsum(result.scores[: step + 1]) / (step + 1), step)
+        values = result.values if result.state == "complete" else None
+        self._study.tell(trial, values, _STATES[result.state])
+        del self._open[result.number]
+
+    def _ask(self, params: Mapping[str, CategoricalChoiceType]) -> optuna.Trial:
+        return self._suggest(self._study.ask(), params)
+
+    def _suggest(self, trial: optuna.Trial, params: Mapping[str, object]) -> optuna.Trial:
+        for parameter in self._parameters:
+            name, shape = parameter.axis.name, parameter.distribution
+            if name not in params or name in trial.params:
+                continue
+            if isinstance(shape, IntDistribution):
+                trial.suggest_int(name, shape.low, shape.high, log=shape.log)
+            elif isinstance(shape, FloatDistribution):
+                trial.suggest_float(name, shape.low, shape.high, log=shape.log)
+            else:
+                trial.suggest_categorical(name, parameter.choices)
+        self._open[trial.number] = trial
+        return trial
+
+
+def _choices(values: list[FlagValue]) -> list[CategoricalChoiceType]:
+    plain = [json.dumps(v) if isinstance(v, dict | list) else v for v in values]
+    # To Optuna, `true` and 1 are one choice.
+    return plain if len(set(plain)) == len(plain) else [json.dumps(value) for value in values]
+
+
+def _refusal(frozen: FrozenTrial) -> Failure | None:
+    reason = frozen.user_attrs.get("refusal")
+    return None if reason is None else Failure(FailureKind.CANNOT_FIT, reason)
+
+
+def _keeps_scores(result: TrialResult) -> bool:
+    """A crash leaves no partial score."""
+    kind = result.failure.kind if result.failure else None
+    return kind in (None, FailureKind.LOST_RACE, FailureKind.BROKE_CONSTRAINT)
+
+
+def _attributes(result: TrialResult) -> dict[str, object]:
+    attributes: dict[str, object] = {
+        "reason": result.failure and str(result.failure),
+        "scores": result.scores if _keeps_scores(result) else None,
+        "worker": result.worker,
+        "kv_cache_tokens": result.server and result.server.kv_cache_tokens,
+        "baseline": result.trial.is_baseline or None,
+    }
+    for run, metrics in result.metrics.items():
+        figures = {
+            "goodput": metrics.goodput,
+            "attainment": metrics.attainment,
+            "output_tokens_per_second": metrics.output_tokens_per_second,
+            "capacity": result.capacity.get(run),
+        }
+        for name, latency in (("ttft", metrics.ttft), ("tpot", metrics.tpot)):
+            if latency is not None:
+                figures |= {f"{name}_p50_ms": latency.p50, f"{name}_p99_ms": latency.p99}
+        prefix = f"{run}." if len(result.metrics) > 1 else ""
+        attributes |= {prefix + name: figure for name, figure in figures.items()}
+    return {key: value for key, value in attributes.items() if value is not None and value != []}

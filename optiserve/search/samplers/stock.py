@@ -1,0 +1,113 @@
+"""Optuna's own TPE, Gaussian process and NSGA-II."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from optiserve.search.axis import Axis
+from optiserve.search.history import History
+from optiserve.search.space import Point, Space
+
+StockName: TypeAlias = Literal["tpe", "gp", "nsga2"]
+
+_LOG_STEPS = 256
+_TRIES = {"tpe": 4, "gp": 1, "nsga2": 8}
+
+
+class StockSampler:
+    """Asks one of Optuna's samplers, on a study made for it in memory from the history.
+
+    The stored study would mislead them. There a crash is PRUNED, which the Gaussian process and
+    NSGA-II ignore; here it is COMPLETE, worst on every objective and infeasible. Here too, ordered
+    values are evenly spaced integers, and a repeated suggestion leaves no trace.
+    """
+
+    exhaustive = False
+
+    def __init__(self, space: Space, name: StockName, trials: int | None) -> None:
+        self._space = space
+        self._name = name
+        self._population = min(max((trials or 40) // 4, 6), 50)
+        self._distributions = {str(i): _distribution(axis) for i, axis in enumerate(space.axes)}
+
+    def propose(self, history: History, rng: np.random.Generator) -> Iterator[Point]:
+        sampler = self._sampler(int(rng.integers(2**31)))
+        study = optuna.create_study(
+            sampler=sampler, directions=["maximize"] * len(history.maximize)
+        )
+        study.add_trials(self._trials(history, rng))
+        for _ in range(_TRIES[self._name]):
+            trial = study.ask(self._distributions)
+            point = self._point([trial.params[name] for name in self._distributions])
+            if self._space.rows is not None:
+                break
+            yield point
+            study.tell(trial, state=TrialState.FAIL)
+        yield from self._space.around(point, rng, 128)
+
+    def _sampler(self, seed: int) -> optuna.samplers.BaseSampler:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            if self._name == "tpe":
+                return optuna.samplers.TPESampler(seed=seed)
+            if self._name == "gp":
+                return optuna.samplers.GPSampler(seed=seed)
+            return optuna.samplers.NSGAIISampler(seed=seed, population_size=self._population)
+
+    def _trials(self, history: History, rng: np.random.Generator) -> Iterator[FrozenTrial]:
+        scored = history.scored
+        utilities = history.utilities(scored)
+        worst = utilities.min(axis=0) if scored else np.zeros(len(history.maximize))
+        values = dict(zip(scored, utilities, strict=True))
+        limited = not all(seen.feasible for seen in history.observations)
+        for seen in history.observations:
+            if np.isnan(seen.x).any():
+                continue
+            excess = seen.violation if seen.violation is not None else -1.0
+            yield optuna.trial.create_trial(
+                values=values.get(seen, worst).tolist(),
+                params=self._params(seen.x, rng),
+                distributions=self._distributions,
+                constraints={"limits": 1.0 if seen.crashed else np.tanh(excess)} if limited else {},
+                # One generation: parents are the best of all trials so far, with no barrier.
+                system_attrs={"NSGAIISampler:generation": 0},
+            )
+        for x in self._space.coordinates(list(history.running.values())):
+            yield optuna.trial.create_trial(
+                state=TrialState.RUNNING,
+                params=self._params(x, rng),
+                distributions=self._distributions,
+            )
+
+    def _params(self, x: np.ndarray, rng: np.random.Generator) -> dict[str, int]:
+        """A choice that is inactive or off the list stands at random, so as to favour none."""
+        steps = [
+            round(min(max(place, 0), 1) * (_steps(axis) - 1))
+            if axis.ordered
+            else int(place if 0 <= place < axis.size else rng.integers(axis.size))
+            for axis, place in zip(self._space.axes, x.tolist(), strict=True)
+        ]
+        return dict(zip(self._distributions, steps, strict=True))
+
+    def _point(self, steps: list[int]) -> Point:
+        return self._space.settle(
+            [
+                int(axis.indices_at(np.array([step / (_LOG_STEPS - 1)]))[0]) if axis.log else step
+                for axis, step in zip(self._space.axes, steps, strict=True)
+            ]
+        )
+
+
+def _steps(axis: Axis) -> int:
+    return _LOG_STEPS if axis.log else axis.size
+
+
+def _distribution(axis: Axis) -> BaseDistribution:
+    if axis.ordered:
+        return IntDistribution(0, _steps(axis) - 1)
+    return CategoricalDistribution(range(axis.size))

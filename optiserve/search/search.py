@@ -1,0 +1,274 @@
+"""The search as the study loop sees it: ask for a trial, tell its result."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+
+import numpy as np
+import optuna
+
+from optiserve.config.study import StudyConfig
+from optiserve.records.candidate import Candidate, FlagValue
+from optiserve.records.failure import Failure, FailureKind
+from optiserve.records.trial import Trial, TrialResult
+from optiserve.search import racing
+from optiserve.search.finalists import rank_finalists
+from optiserve.search.history import History, Observation
+from optiserve.search.ledger import Ledger
+from optiserve.search.priors import Prior
+from optiserve.search.samplers.auto import AutoSampler
+from optiserve.search.samplers.blind import GridSampler, RandomSampler
+from optiserve.search.samplers.one_at_a_time import OneAtATimeSampler
+from optiserve.search.samplers.sampler import Sampler
+from optiserve.search.samplers.stock import StockSampler
+from optiserve.search.screen import Screen
+from optiserve.search.space import Point, Space
+
+_MOST_EXAMINED = 20_000
+"""Fresh points that one `ask` looks at before it gives up on a space too large to list."""
+_MOST_REFUSALS_SHOWN = 2
+"""For each `ask` of a sampler, which may pass over thousands. A grid shows all of its own."""
+
+
+class Search:
+    """Chooses candidates and keeps the Optuna study. Call it from one thread at a time.
+
+    No server is launched twice: a candidate whose effective settings equal the baseline's or an
+    earlier trial's is passed over, and gets no number. Store each result before telling it, as
+    Optuna cannot change a finished trial that a resumed study has to run again.
+    """
+
+    def __init__(
+        self,
+        config: StudyConfig,
+        study: optuna.Study,
+        *,
+        screen: Screen | None,
+        priors: Sequence[Prior] = (),
+        rows: Sequence[Candidate] | None = None,
+    ) -> None:
+        """With `rows`, only those candidates are proposed."""
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._config = config
+        self._screen = screen
+        self._space = Space(config, rows)
+        self._seed = np.random.SeedSequence(_unsigned(config.experiment.seed)).entropy
+        settings, env = self._effective(Candidate()), config.environment(Candidate())
+        self._history = History(
+            [objective.maximize for objective in config.objectives],
+            origin=self._space.locate(settings, env),
+        )
+        self._ledger = Ledger(study, self._space, {**env, **settings})
+        self._sampler = _sampler(config, self._space, priors)
+        self._servers = {self._server(Candidate())} if config.baseline.enabled else set()
+        self._results: dict[int, TrialResult] = {}
+        self._refused: list[TrialResult] = []
+        self._last_refusal: str | None = None
+        self._launches = 0
+        self.stop_reason: str | None = None
+        """Why no worker will get another trial; None while one may."""
+
+    @property
+    def planned(self) -> int | None:
+        """The tuned launches expected in all; None if only the budget will tell."""
+        if self.stop_reason is not None:
+            return self._launches
+        optimization = self._config.optimization
+        most = self._launches + self._space.size - len(self._history.taken)
+        if isinstance(self._sampler, OneAtATimeSampler):
+            most = min(most, self._sampler.most_trials)
+        if optimization.trials is not None:
+            return max(min(optimization.trials, most), self._launches)
+        return most if self._sampler.exhaustive or optimization.budget is None else None
+
+    def restore(self, results: Sequence[TrialResult]) -> list[Trial]:
+        """Make Optuna agree with the stored results, and return the trials to run again.
+
+        Refusals that were never stored come back through `turned_away`.
+        """
+        stored = {result.number: result for result in results if result.trial.round is None}
+        unfinished = []
+        for trial, refusal in self._ledger.reopen():
+            self._enter(trial, launched=refusal is None)
+            if trial.number in stored:
+                self.tell(stored[trial.number])
+            elif refusal is not None:
+                self._turn_away(trial, refusal)
+            else:
+                unfinished.append(trial)
+        for number in sorted(n for n in stored if n >= self._ledger.count):
+            while self._ledger.count < number:
+                self._ledger.skip()
+            result = stored[number]
+            refusal = result.failure if _was_refused(result) else None
+            self._ledger.open(
+                result.candidate, self._point(result.trial), refusal and refusal.message
+            )
+            self._enter(result.trial, launched=refusal is None)
+            self.tell(result)
+        return unfinished
+
+    def baseline(self) -> Trial:
+        """Trial 0. Call it once, before any `ask`, unless it was restored or is disabled."""
+        return self._ledger.open(Candidate(), None)
+
+    def ask(self, fits: Callable[[Candidate], bool]) -> Trial | None:
+        """The next trial for a worker that can hold whatever `fits`.
+
+        None means that there is none for this worker; `stop_reason` is set if there is none for
+        any.
+        """
+        self.stop_reason = self.stop_reason or self._reason_to_stop()
+        if self.stop_reason is not None:
+            return None
+        examined = shown = 0
+        too_large = False
+        for point in islice(self._fresh_points(), _MOST_EXAMINED):
+            examined += 1
+            candidate = self._space.candidate(point)
+            if not fits(candidate):
+                too_large = True
+                continue
+            self._history.taken.add(point)
+            if candidate == Candidate() or self._server(candidate) in self._servers:
+                continue
+            refusal = self._screen.refusal(candidate) if self._screen else None
+            if refusal is None:
+                trial = self._ledger.open(candidate, point)
+                self._enter(trial, launched=True)
+                return trial
+            self._last_refusal = refusal
+            if shown < (200 if self._sampler.exhaustive else _MOST_REFUSALS_SHOWN):
+                shown += 1
+                trial = self._ledger.open(candidate, point, refusal)
+                self._enter(trial, launched=False)
+                self._turn_away(trial, Failure(FailureKind.CANNOT_FIT, refusal))
+        if not too_large:
+            self.stop_reason = self._nothing_left(gave_up=examined == _MOST_EXAMINED)
+        return None
+
+    def tell(self, result: TrialResult) -> None:
+        """Learn from a trial of the search. Finalist reruns are no part of it, and are ignored."""
+        if result.trial.round is not None or result.number in self._results:
+            return
+        self._ledger.close(result)
+        self._results[result.number] = result
+        point = self._history.running.pop(result.number, None)
+        x = self._history.origin if point is None else self._space.coordinates([point])[0]
+        placed = point is not None or result.trial.is_baseline
+        if placed and x is not None and (seen := Observation.of(result, x, point)):
+            self._history.observations.append(seen)
+
+    def turned_away(self) -> list[TrialResult]:
+        """The candidates refused since the last call: numbered and pruned, but never launched."""
+        refused, self._refused = self._refused, []
+        return refused
+
+    def lost_race(self, trial: Trial, scores: Sequence[float], neighbours: int) -> str | None:
+        """Why the trial should get no more repeats; None to go on."""
+        config = self._config
+        raced = config.benchmark.racing and len(config.objectives) == 1
+        if not raced or trial.is_baseline or trial.round is not None:
+            return None
+        validation = config.analysis.finalist_validation
+        top_k = validation.top_k if validation else 1
+        return racing.lost_race(self._history, scores, neighbours, top_k)
+
+    def finalists(self, top_k: int) -> list[TrialResult]:
+        """The best complete tuned trials, best first; with several objectives, from the front."""
+        history = self._history
+        complete = [seen for seen in history.scored if seen.complete and seen.point is not None]
+        utilities = history.utilities(complete)
+        if isinstance(self._sampler, AutoSampler) and len(history.maximize) == 1 and complete:
+            utilities = self._sampler.estimate(history, complete, self._rng())[:, None]
+        return [self._results[complete[row].number] for row in rank_finalists(utilities)[:top_k]]
+
+    def _fresh_points(self) -> Iterator[Point]:
+        if not self._space.size:
+            return
+        rng = self._rng()
+        points = self._sampler.propose(self._history, rng)
+        if not self._sampler.exhaustive:
+            # The grid comes last: where `when` rules out most of the product, it alone is quick.
+            scattered = islice(self._space.shuffled(rng), _MOST_EXAMINED // 2)
+            points = chain(points, scattered, self._space.grid())
+        yield from (point for point in points if point not in self._history.taken)
+
+    def _rng(self) -> np.random.Generator:
+        """A stream for each trial number, so that a resumed study does not replay its draws."""
+        return np.random.default_rng(
+            np.random.SeedSequence(self._seed, spawn_key=(self._ledger.count,))
+        )
+
+    def _reason_to_stop(self) -> str | None:
+        trials = self._config.optimization.trials
+        if trials is not None and self._launches >= trials:
+            return "the one trial was used" if trials == 1 else f"all {trials} trials were used"
+        if self._config.benchmark.racing and isinstance(self._sampler, AutoSampler):
+            return self._sampler.reason_to_stop(self._history, trials)
+        return None
+
+    def _nothing_left(self, gave_up: bool) -> str:
+        if not self._space.size:
+            return "there is nothing to tune"
+        if gave_up:
+            cause = self._last_refusal or "each repeats a server that was already measured"
+            return f"none of {_MOST_EXAMINED:,} further candidates could be launched: {cause}"
+        if isinstance(self._sampler, OneAtATimeSampler):
+            return "every setting was swept"
+        return "every candidate in the space was tried"
+
+    def _enter(self, trial: Trial, *, launched: bool) -> None:
+        if trial.is_baseline:
+            return
+        self._launches += launched
+        self._servers.add(self._server(trial.candidate))
+        if (point := self._point(trial)) is not None:
+            self._history.taken.add(point)
+            self._history.asked.add(point)
+            self._history.running[trial.number] = point
+
+    def _turn_away(self, trial: Trial, refusal: Failure) -> None:
+        result = TrialResult(trial, refusal)
+        self.tell(result)
+        self._refused.append(result)
+
+    def _point(self, trial: Trial) -> Point | None:
+        return None if trial.is_baseline else self._space.point(trial.candidate)
+
+    def _effective(self, candidate: Candidate) -> dict[str, FlagValue]:
+        settings = self._config.settings(candidate)
+        if self._screen is not None:
+            settings = {**settings, **self._screen.effective(candidate)}
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def _server(self, candidate: Candidate) -> str:
+        """What a launch would amount to, as a key under which 1 and 1.0 are the same."""
+        settings = {
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in self._effective(candidate).items()
+        }
+        return json.dumps([settings, self._config.environment(candidate)], sort_keys=True)
+
+
+def _was_refused(result: TrialResult) -> bool:
+    failure = result.failure
+    return not result.launched and failure is not None and failure.kind is FailureKind.CANNOT_FIT
+
+
+def _unsigned(seed: int | None) -> int | None:
+    return None if seed is None else seed % 2**64
+
+
+def _sampler(config: StudyConfig, space: Space, priors: Sequence[Prior]) -> Sampler:
+    match name := config.optimization.sampler:
+        case "auto":
+            return AutoSampler(space, priors)
+        case "grid":
+            return GridSampler(space)
+        case "random":
+            return RandomSampler(space)
+        case "one_at_a_time":
+            return OneAtATimeSampler(space)
+        case _:
+            return StockSampler(space, name, config.optimization.trials)

@@ -1,0 +1,223 @@
+"""The candidates that a study may launch. Nothing here lists them out."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from optiserve.config.study import StudyConfig
+from optiserve.records.candidate import Candidate, FlagValue, Settings
+from optiserve.search.axis import INACTIVE, Axis, same_value
+
+Point: TypeAlias = tuple[int, ...]
+"""A candidate as one index for each axis."""
+
+
+class Space:
+    """The product of the tuned settings, less what `when` rules out; or else the given `rows`.
+
+    The axes are the flags, then the variables, each sorted by name, except that a conditional
+    setting follows those that it depends on.
+    """
+
+    def __init__(self, config: StudyConfig, rows: Sequence[Candidate] | None = None) -> None:
+        axes = [Axis(name, config.tune[name]) for name in sorted(config.tune)]
+        axes += [Axis(name, config.tune_env[name], env=True) for name in sorted(config.tune_env)]
+        self.axes = _parents_first(axes)
+        self.ordered = np.array([axis.ordered for axis in self.axes], dtype=bool)
+        self._fixed: Settings = {**config.env, **config.server}
+        self._column = {axis.name: i for i, axis in enumerate(self.axes)}
+        self._conditional = [i for i, axis in enumerate(self.axes) if axis.dimension.when]
+        self.rows: list[Point] | None = None
+        if rows is not None:
+            self.rows = sorted({point for row in rows if (point := self.point(row)) is not None})
+
+    @cached_property
+    def size(self) -> int:
+        if self.rows is not None:
+            return len(self.rows)
+        return self._count(()) if self.axes else 0
+
+    def candidate(self, point: Point) -> Candidate:
+        chosen = [(a, a.value(i)) for a, i in zip(self.axes, point, strict=True) if i != INACTIVE]
+        return Candidate(
+            {axis.name: value for axis, value in chosen if not axis.env},
+            {axis.name: str(value) for axis, value in chosen if axis.env},
+        )
+
+    def point(self, candidate: Candidate) -> Point | None:
+        """None if one of its values is off the grid."""
+        indices = []
+        for axis in self.axes:
+            values = candidate.env if axis.env else candidate.params
+            index = axis.index(values[axis.name]) if axis.name in values else INACTIVE
+            if index is None:
+                return None
+            indices.append(index)
+        return tuple(indices)
+
+    def coordinates(self, points: Sequence[Point]) -> np.ndarray:
+        indices = np.array(points, dtype=np.int64).reshape(len(points), len(self.axes))
+        located = np.empty(indices.shape)
+        for column, axis in enumerate(self.axes):
+            located[:, column] = axis.coordinates(indices[:, column])
+        return located
+
+    def locate(self, settings: Settings, env: Mapping[str, str]) -> np.ndarray:
+        """The coordinates of any server, on the grid or not; NaN for what it leaves unsaid."""
+        values: dict[str, FlagValue] = {**env, **settings}
+        return np.array(
+            [
+                axis.locate(values.get(axis.name))
+                if _holds(axis, values)
+                else axis.coordinates(np.array([INACTIVE]))[0]
+                for axis in self.axes
+            ]
+        )
+
+    def settle(self, indices: Sequence[int]) -> Point:
+        """Switch off the settings whose `when` fails, and switch on those whose `when` holds."""
+        point = list(indices)
+        for column in self._conditional:
+            if not self._active(column, point):
+                point[column] = INACTIVE
+            elif point[column] == INACTIVE:
+                point[column] = (self.axes[column].size - 1) // 2
+        return tuple(point)
+
+    def switch_on(self, point: Point, column: int) -> Point:
+        """Change the settings that this one depends on, so that its `when` holds if it can."""
+        for name, allowed in self.axes[column].dimension.when.items():
+            if (parent := self._column.get(name)) is None:
+                continue
+            point = self.switch_on(point, parent)
+            options = [i for v in allowed if (i := self.axes[parent].index(v)) is not None]
+            if options and point[parent] not in options:
+                point = (*point[:parent], options[0], *point[parent + 1 :])
+        return self.settle(point)
+
+    def at(self, positions: np.ndarray) -> list[Point]:
+        """The points at rows of positions in the unit cube."""
+        columns = [axis.indices_at(positions[:, i]) for i, axis in enumerate(self.axes)]
+        return [self.settle(row) for row in np.stack(columns, axis=1).tolist()]
+
+    def nearest(self, x: np.ndarray) -> Point:
+        """The point of the product closest to these coordinates; the middle where they are NaN."""
+        x = np.nan_to_num(x, nan=0.5)
+        return self.settle(
+            [
+                int(axis.indices_at(x[[i]])[0] if axis.ordered else np.clip(x[i], 0, axis.size - 1))
+                for i, axis in enumerate(self.axes)
+            ]
+        )
+
+    def draw(self, rng: np.random.Generator, count: int) -> list[Point]:
+        """Up to `count` distinct random points."""
+        if self.rows is not None:
+            return [self.rows[i] for i in rng.permutation(len(self.rows))[:count]]
+        return list(dict.fromkeys(self.at(rng.random((count, len(self.axes))))))
+
+    def around(self, point: Point, rng: np.random.Generator, count: int) -> list[Point]:
+        """Up to `count` points near this one, the nearest first."""
+        if self.rows is not None:
+            near = self.rows
+        else:
+            near = list(dict.fromkeys(self._mutants(point, rng, count)))
+        gaps = self.coordinates(near) - self.coordinates([point])
+        distances = np.where(self.ordered, gaps**2, gaps != 0).sum(axis=1)
+        return [near[i] for i in np.argsort(distances, kind="stable")[:count]]
+
+    def grid(self) -> Iterator[Point]:
+        """Every point, lazily; the last axis changes fastest."""
+        if self.rows is not None:
+            return iter(self.rows)
+        return self._extend(()) if self.axes else iter(())
+
+    def shuffled(self, rng: np.random.Generator) -> Iterator[Point]:
+        """Every point, lazily, scattered by a stride that is coprime to their number."""
+        if self.rows is not None:
+            yield from self.draw(rng, len(self.rows))
+            return
+        total = math.prod(axis.size for axis in self.axes) if self.axes else 0
+        draw = random.Random(int(rng.integers(2**63)))  # NumPy's integers stop at 64 bits.
+        start, stride = draw.randrange(total + 1), draw.randrange(total + 1)
+        while math.gcd(stride, total) != 1:
+            stride += 1
+        for step in range(total):
+            rest, indices = (start + step * stride) % total, []
+            for axis in self.axes:
+                rest, index = divmod(rest, axis.size)
+                indices.append(index)
+            yield self.settle(indices)
+
+    def _mutants(self, point: Point, rng: np.random.Generator, count: int) -> Iterator[Point]:
+        width = len(self.axes)
+        changed = rng.random((count, width)) < 1 / width
+        changed[np.arange(count), rng.integers(width, size=count)] = True
+        mutants = np.tile(point, (count, 1))
+        here = self.coordinates([point])[0]
+        for column, axis in enumerate(self.axes):
+            nudged = here[column] + rng.normal(size=count) * rng.choice([0.03, 0.15, 0.5], count)
+            moved = axis.indices_at(nudged if axis.ordered else rng.random(count))
+            stepped = np.clip(point[column] + rng.choice([-1, 1], count), 0, axis.size - 1)
+            moved = np.where(moved == point[column], stepped, moved)
+            mutants[:, column] = np.where(changed[:, column], moved, point[column])
+        return (self.settle(row) for row in mutants.tolist())
+
+    def _active(self, column: int, earlier: Sequence[int]) -> bool:
+        axis = self.axes[column]
+        values = {name: self._fixed.get(name) for name in axis.dimension.when}
+        for name in values.keys() & self._column.keys():
+            parent = self._column[name]
+            if earlier[parent] != INACTIVE:
+                values[name] = self.axes[parent].value(earlier[parent])
+        return _holds(axis, values)
+
+    def _extend(self, start: Point) -> Iterator[Point]:
+        column = len(start)
+        if column == len(self.axes):
+            yield start
+            return
+        for index in range(self.axes[column].size) if self._active(column, start) else [INACTIVE]:
+            yield from self._extend((*start, index))
+
+    def _count(self, start: Point) -> int:
+        """Branch only on the values that some `when` names; all others count alike."""
+        column = len(start)
+        if column == len(self.axes):
+            return 1
+        if not self._active(column, start):
+            return self._count((*start, INACTIVE))
+        axis = self.axes[column]
+        wanted = (v for other in self.axes for v in other.dimension.when.get(axis.name, ()))
+        named = {index for value in wanted if (index := axis.index(value)) is not None}
+        count = sum(self._count((*start, index)) for index in named)
+        plain = next((index for index in range(axis.size) if index not in named), None)
+        if plain is not None:
+            count += (axis.size - len(named)) * self._count((*start, plain))
+        return count
+
+
+def _holds(axis: Axis, values: Settings) -> bool:
+    return all(
+        any(same_value(values.get(name), value) for value in allowed)
+        for name, allowed in axis.dimension.when.items()
+    )
+
+
+def _parents_first(axes: list[Axis]) -> list[Axis]:
+    by_name = {axis.name: axis for axis in axes}
+    order: dict[str, Axis] = {}
+
+    def place(axis: Axis) -> None:
+        for parent in axis.dimension.when:
+            if parent in by_name and parent not in order:
+                place(by_name[parent])
+        order[axis.name] = axis
+
+    for axis in axes:
+        place(axis)
+    return list(order.values())
