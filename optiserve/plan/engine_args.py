@@ -1,5 +1,6 @@
 """The settings as vLLM resolves them: typed, with its defaults for the card and version."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -58,6 +59,7 @@ class EngineArgs:
     encoders: bool
     lora_slots: int
     lora_rank: int
+    speculative: bool
 
     @property
     def gpus(self) -> int:
@@ -135,6 +137,7 @@ def engine_args(
         encoders=shape.multimodal and not _text_only(given),
         lora_slots=(whole(given, "max-loras") or 1) if switch(given, "lora", False) else 0,
         lora_rank=whole(given, "max-lora-rank") or 16,
+        speculative=any(flag.startswith("speculative-config") for flag in given),
     )
 
 
@@ -170,6 +173,18 @@ def whole(settings: Settings, flag: str) -> int | None:
     if not 0 < number < 2**63:
         raise InputError(f"{flag} must be a positive whole number, not {value!r}.")
     return number
+
+
+def json_flag(settings: Settings, flag: str) -> dict[str, FlagValue]:
+    """A structured flag, given as a mapping, as JSON text or as dotted keys. Empty if unset."""
+    dotted = {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{flag}.")}
+    value = dotted or settings.get(flag)
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            return {}
+    return value if isinstance(value, dict) else {}
 
 
 def _number(settings: Settings, flag: str, default: float) -> float:
@@ -224,14 +239,11 @@ def _default_block_size(card: Card | None, version: Version, shape: ModelShape) 
 
 
 def _graphs_off(given: Settings) -> bool:
-    compilation = given.get("compilation-config")
-    mode = given.get("compilation-config.cudagraph_mode")
-    if isinstance(compilation, dict):
-        mode = compilation.get("cudagraph_mode")
-    return str(mode).upper() in ("NONE", "0") and mode is not None
+    return json_flag(given, "compilation-config").get("cudagraph_mode") in ("NONE", "none", 0)
 
 
 def _text_only(given: Settings) -> bool:
-    limits: FlagValue = given.get("limit-mm-per-prompt")
-    none_allowed = isinstance(limits, dict) and bool(limits) and not any(limits.values())
-    return bool(given.get("language-model-only")) or none_allowed
+    limits = json_flag(given, "limit-mm-per-prompt")
+    return bool(given.get("language-model-only")) or (
+        "image" in limits and not any(limits.values())
+    )

@@ -8,6 +8,7 @@ from optiserve.plan import checkpoint, quantization
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.builtin import builtin_config
 from optiserve.plan.checkpoint import Checkpoint, HubUnavailable, Tensor
+from optiserve.plan.engine_args import json_flag
 from optiserve.plan.shape import ModelShape, UnknownModel
 from optiserve.plan.weights import stored_bytes
 from optiserve.records.candidate import Settings
@@ -29,8 +30,7 @@ def read_model(
     settings = settings or {}
     revision = str(settings["revision"]) if settings.get("revision") else None
     found, note = _find(model, revision, simulated)
-    overrides = settings.get("hf-overrides")
-    config = {**found.config, **overrides} if isinstance(overrides, dict) else found.config
+    config = {**found.config, **json_flag(settings, "hf-overrides")}
     shape = shape_of(model, config)
     if note:
         return replace(shape, notes=(note,))

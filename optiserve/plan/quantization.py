@@ -22,8 +22,8 @@ class Quantization:
     parts: frozenset[Part] = _EVERY_PART
     fp8_cache: bool = False
     """The checkpoint asks for an FP8 KV cache, which `kv-cache-dtype: auto` follows."""
-    assumed: bool = False
-    """Taken from a name, not from the checkpoint's own description."""
+    doubt: float = 0.0
+    """The share by which the weights may be smaller, when the format is known only by a name."""
 
 
 def _grouped(bits: int, group: int | None, zero_points: bool) -> float:
@@ -66,7 +66,7 @@ def from_name(name: str) -> Quantization | None:
     text = re.sub(r"kv[-_.]?(cache[-_.]?)?fp8", "", name.lower())
     for word, known in _BY_WORD.items():
         if re.search(rf"(?<![a-z0-9]){word}(?![0-9])", text):
-            return replace(known, assumed=True)
+            return replace(known, doubt=0.03)
     return None
 
 
@@ -75,11 +75,10 @@ def from_flag(method: str, checkpoint: Quantization | None) -> Quantization:
     if checkpoint is not None:
         return checkpoint
     if known := from_name(method):
-        online = known.bits is not None and known.bits >= 8
-        return replace(known, method=method, assumed=not online)
+        return replace(known, method=method)
     # These name a container for several formats, of which the 8-bit ones are the commonest.
     if method in ("compressed-tensors", "modelopt", "quark"):
-        return replace(_FP8, method=method, assumed=True)
+        return replace(_FP8, method=method, doubt=0.5)
     return Quantization(method, None)
 
 
@@ -99,7 +98,7 @@ def from_config(config: Mapping[str, Any]) -> Quantization:
         method=method,
         parts=frozenset(part for part in found.parts if not _skips(skipped, part)),
         fp8_cache=bool(cache) and "fp4" not in str(cache).lower(),
-        assumed=False,
+        doubt=0.0,
     )
 
 

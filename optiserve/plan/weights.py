@@ -43,6 +43,20 @@ def padded_vocabulary(shape: ModelShape) -> int:
     return math.ceil(shape.vocabulary / VOCABULARY_PADDING) * VOCABULARY_PADDING
 
 
+def expert_ranks(args: EngineArgs) -> int:
+    """Data-parallel replicas share one set of experts, with expert parallelism or without."""
+    return args.gpus // args.pipeline_parallel
+
+
+def expert_width(shape: ModelShape, args: EngineArgs) -> float:
+    """On one GPU. Expert parallelism deals out whole experts; otherwise each one is sliced."""
+    return shape.expert_width / (1 if args.expert_parallel else expert_ranks(args))
+
+
+def is_mxfp4(args: EngineArgs) -> bool:
+    return args.quantization is not None and "mxfp4" in args.quantization.method
+
+
 def stages(shape: ModelShape, args: EngineArgs) -> list[Stage]:
     """The pipeline's stages. Layers that are left over go to those before the last, as in vLLM."""
     count = args.pipeline_parallel
@@ -63,7 +77,7 @@ def _stage(
     embeddings = tables * padded_vocabulary(shape) * shape.hidden_size
     embeddings += first * shape.extra_embedding_parameters
     language = embeddings * args.dtype_bytes / args.tensor_parallel
-    language += sum(_layer_bytes(layer, args) for layer in layers)
+    language += sum(_layer_bytes(shape, layer, args) for layer in layers)
     encoders = shape.encoder_parameters / args.tensor_parallel if args.encoders else 0
     weights = language * (shape.checkpoint_scale or 1) + encoders * args.dtype_bytes
     weights = max(0, weights - args.offloaded_bytes) + shape.rotary_elements * args.dtype_bytes
@@ -72,20 +86,27 @@ def _stage(
     return Stage(layers, first, last, weights, lora)
 
 
-def _layer_bytes(layer: Layer, args: EngineArgs) -> float:
+def _layer_bytes(shape: ModelShape, layer: Layer, args: EngineArgs) -> float:
     ranks = args.tensor_parallel
     kv_ranks = min(ranks, layer.cache.kv_heads) if isinstance(layer.cache, Attention) else ranks
     split = layer.attention - layer.kv_projection - layer.replicated
     parts: dict[Part, float] = {
         "attention": split / ranks + layer.kv_projection / kv_ranks + layer.replicated,
         "mlp": layer.mlp / ranks,
-        # Data-parallel replicas share one set of experts, with expert parallelism or without.
-        "experts": layer.experts / (ranks * args.data_parallel * args.prefill_context_parallel),
+        "experts": layer.experts * _tile_padding(shape, args) / expert_ranks(args),
     }
     return layer.unquantized * args.dtype_bytes + sum(
         count * bytes_per_weight(part, args.quantization, args.dtype_bytes)
         for part, count in parts.items()
     )
+
+
+def _tile_padding(shape: ModelShape, args: EngineArgs) -> float:
+    """MXFP4 kernels round an expert's matrices up to whole tiles of 128 by 256."""
+    if not shape.experts or not is_mxfp4(args):
+        return 1
+    width, hidden = expert_width(shape, args), shape.hidden_size
+    return math.ceil(width / 128) * 128 * math.ceil(hidden / 256) * 256 / (width * hidden)
 
 
 def _lora_elements(shape: ModelShape, layer: Layer, ranks: int) -> float:

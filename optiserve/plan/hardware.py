@@ -1,0 +1,45 @@
+"""The hardware that a plan is made for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from optiserve.gpus.catalogue import Card, card_of
+from optiserve.records.machine import Gpu, Machine
+
+_IDLE_GIB = 0.1
+"""An idle card's free memory differs from the catalogue's total by less than this."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Like GPUs on one node, or with no card the CPU."""
+
+    card: Card | None
+    count: int | None = None
+    """None: as many as the settings ask for."""
+    used_gib: float = 0.0
+    """Held by other processes on the fullest GPU."""
+    physical_cores: int | None = None
+    known: bool = True
+    """False when there is no driver to ask. Only rules that hold on any hardware then apply."""
+
+    @classmethod
+    def of(cls, gpus: Sequence[Gpu], physical_cores: int | None = None) -> "Hardware":
+        """Real devices, judged by the one with the least free memory."""
+        if not gpus:
+            return cls(None, physical_cores=physical_cores, known=False)
+        fullest = min(gpus, key=lambda gpu: gpu.memory_free_gib)
+        card = card_of(fullest)
+        used = card.memory_gib - fullest.memory_free_gib
+        return cls(card, len(gpus), used if used > _IDLE_GIB else 0.0, physical_cores)
+
+    @classmethod
+    def of_machine(cls, machine: Machine) -> "Hardware":
+        if machine.versions.get("vllm", "").endswith("+cpu"):
+            return cls(None, physical_cores=machine.physical_cores)
+        return cls.of(machine.gpus, machine.physical_cores)
+
+    def __str__(self) -> str:
+        if self.card is None:
+            return "the CPU" if self.known else "unknown hardware"
+        return f"{self.card.name} ({self.card.memory_gib:.2f} GiB)"

@@ -1,0 +1,110 @@
+"""How vLLM cuts cache memory into blocks, and how many of them one request holds."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from optiserve.plan import versions
+from optiserve.plan.engine_args import EngineArgs
+from optiserve.plan.shape import Attention, Layer, ModelShape, State
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """The cache groups made of one kind of layer. Each takes its own blocks from one pool."""
+
+    cache: Attention | State
+    count: int
+    block_tokens: int
+
+
+class CacheLayout:
+    """The cache of one model under one set of engine arguments.
+
+    A model of one kind of layer has one group. Others are cut into groups of equally many
+    layers with pages of equal size, padded where the counts do not divide.
+    """
+
+    def __init__(self, shape: ModelShape, args: EngineArgs) -> None:
+        self._args = args
+        kinds = Counter(self._managed(layer.cache) for layer in shape.layers if layer.cache)
+        self._layers = kinds.total()
+        self._pooled_bytes: float | None = None
+        self.block_tokens = self._block_tokens(list(kinds))
+        windows = {(c.kind, c.window) if isinstance(c, Attention) else c for c in kinds}
+        if len(windows) == 1:
+            self._groups = [_Groups(next(iter(kinds)), 1, self.block_tokens)]
+            return
+        fewest, most = min(kinds.values()), max(kinds.values())
+        size = most if most < 1.5 * fewest else fewest
+        page = max(self._page_bytes(cache) for cache in kinds)
+        self._pooled_bytes = size * page
+        self._groups = [
+            _Groups(cache, math.ceil(layers / size), self._tokens_in(page, cache))
+            for cache, layers in kinds.items()
+        ]
+
+    def block_bytes(self, layers: Sequence[Layer]) -> float:
+        """The size of one block on a GPU that holds `layers`."""
+        caches = [layer.cache for layer in layers if layer.cache]
+        if self._pooled_bytes is None:
+            return sum(self._page_bytes(cache) for cache in caches)
+        return self._pooled_bytes * len(caches) / self._layers
+
+    def request_blocks(self, context: int) -> int:
+        """The most blocks that a request of `context` tokens holds at once."""
+        return sum(groups.count * self._blocks_held(groups, context) for groups in self._groups)
+
+    def tokens(self, blocks: int, context: int) -> int:
+        """The figure that this version of vLLM logs as its KV cache size."""
+        if self._args.version >= versions.TOKENS_BY_REQUEST:
+            return blocks * context // self.request_blocks(context)
+        groups = sum(groups.count for groups in self._groups)
+        return blocks // groups * self.block_tokens * self._args.decode_context_parallel
+
+    def _managed(self, cache: Attention | State) -> Attention | State:
+        if isinstance(cache, Attention) and not self._args.hybrid_cache:
+            return replace(cache, kind="full", window=None)
+        return cache
+
+    def _block_tokens(self, kinds: list[Attention | State]) -> int:
+        """Beside recurrent layers, a block grows until an attention page can hold a state."""
+        block = self._args.block_size
+        states = [self._state_bytes(cache) for cache in kinds if isinstance(cache, State)]
+        tokens = [self._token_bytes(cache) for cache in kinds if isinstance(cache, Attention)]
+        if states and tokens:
+            return block * math.ceil(max(states) / (block * max(tokens)))
+        return block
+
+    def _tokens_in(self, page: float, cache: Attention | State) -> int:
+        ratio = page / self._page_bytes(cache)
+        return self.block_tokens * (int(ratio) if ratio.is_integer() else 1)
+
+    def _page_bytes(self, cache: Attention | State) -> float:
+        if isinstance(cache, State):
+            return self._state_bytes(cache)
+        return self.block_tokens * self._token_bytes(cache)
+
+    def _token_bytes(self, cache: Attention) -> float:
+        args = self._args
+        return cache.token_bytes(args.tensor_parallel, args.kv_bytes or args.dtype_bytes)
+
+    def _state_bytes(self, state: State) -> float:
+        args = self._args
+        recurrent = 4 if state.float32 or args.state_float32 else args.dtype_bytes
+        whole = state.convolution * args.dtype_bytes + state.recurrent * recurrent
+        return whole / args.tensor_parallel
+
+    def _blocks_held(self, groups: _Groups, context: int) -> int:
+        args, cache, block = self._args, groups.cache, groups.block_tokens
+        if isinstance(cache, State):
+            # Prefix caching keeps the last aligned state beside the running one.
+            return 2 if args.prefix_caching and args.version >= versions.RUNNER_V2 else 1
+        if cache.window is None:
+            return math.ceil(context / args.decode_context_parallel / block)
+        in_flight = args.batches_in_flight * args.max_num_batched_tokens
+        if cache.kind == "chunked":
+            return math.ceil(min(cache.window + in_flight, context) / block)
+        # A window may begin inside a block, so it touches one more.
+        return math.ceil(min(cache.window - 1 + in_flight, context) / block) + 1

@@ -1,0 +1,88 @@
+"""Which changes of settings can change what the model says."""
+
+from optiserve.plan.engine_args import json_flag
+from optiserve.records.candidate import FlagValue, Settings
+
+# These choose when and where the same arithmetic is done, so they change at most its rounding.
+_LOSSLESS = frozenset(
+    {
+        "all2all-backend",
+        "api-server-count",
+        "async-scheduling",
+        "attention-backend",
+        "block-size",
+        "cascade-attn",
+        "chunked-prefill",
+        "compilation-config",
+        "cpu-offload-gb",
+        "cudagraph-capture-sizes",
+        "custom-all-reduce",
+        "data-parallel-size",
+        "dbo",
+        "decode-context-parallel-size",
+        "distributed-executor-backend",
+        "enforce-eager",
+        "expert-parallel",
+        "extensible-kv-cache",
+        "gpu-memory-utilization",
+        "hybrid-kv-cache-manager",
+        "kv-cache-memory-bytes",
+        "log-requests",
+        "log-stats",
+        "long-prefill-token-threshold",
+        "max-cpu-loras",
+        "max-cudagraph-capture-size",
+        "max-loras",
+        "max-model-len",
+        "max-num-active-seqs",
+        "max-num-batched-tokens",
+        "max-num-seqs",
+        "num-gpu-blocks-override",
+        "optimization-level",
+        "performance-mode",
+        "pipeline-parallel-size",
+        "prefill-context-parallel-size",
+        "prefix-caching",
+        "prefix-caching-hash-algo",
+        "scheduling-policy",
+        "stream-interval",
+        "tensor-parallel-size",
+    }
+)
+_SPECULATION = "speculative-config"
+_EXACT_METHODS = ("ngram", "ngram_gpu", "suffix", "eagle", "eagle3", "mtp", "draft_model")
+_DRAFTING_KEYS = {
+    "method",
+    "model",
+    "num_speculative_tokens",
+    "prompt_lookup_min",
+    "prompt_lookup_max",
+    "draft_tensor_parallel_size",
+}
+
+
+def lossy_changes(before: Settings, after: Settings) -> list[str]:
+    """The flags that differ and are not known to leave the output alone, in order of name."""
+    changed = (
+        flag
+        for flag in sorted({*before, *after})
+        if _or_default(before.get(flag)) != _or_default(after.get(flag))
+    )
+    return [flag for flag in changed if not _lossless(flag, before, after)]
+
+
+def _or_default(value: FlagValue) -> FlagValue:
+    return None if value == "auto" else value
+
+
+def _lossless(flag: str, before: Settings, after: Settings) -> bool:
+    name = flag.partition(".")[0].removeprefix("enable-").removeprefix("disable-")
+    if name == _SPECULATION:
+        return _verifies_exactly(before) and _verifies_exactly(after)
+    return name in _LOSSLESS
+
+
+def _verifies_exactly(settings: Settings) -> bool:
+    """Standard rejection sampling keeps the distribution; another key might relax it."""
+    config = json_flag(settings, _SPECULATION)
+    return config.get("method", "draft_model") in _EXACT_METHODS and set(config) <= _DRAFTING_KEYS
