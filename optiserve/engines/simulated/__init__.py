@@ -1,0 +1,1 @@
+"""vLLM's scheduler in virtual time, on the step-time model."""

@@ -1,0 +1,192 @@
+"""The load search: the highest Poisson rate that one server carries inside the SLO."""
+
+import math
+from dataclasses import dataclass
+
+from optiserve.config.benchmark import Workload
+from optiserve.config.study import Slo
+from optiserve.measure.load_curve import Estimate, estimate_capacity, idle_latencies, probe_noise
+from optiserve.measure.probe import Reading, read_probe, steady
+from optiserve.records.measurement import Backlog, Measurement
+from optiserve.records.request import LoadLevel
+
+__all__ = ["LoadSearch", "Probe", "steady"]
+
+MOST_PROBES = 9
+MOST_BACK_OFFS = 3
+PRECISE_REQUESTS = 2500
+"""Enough to place the capacity within 2%; sent only where that takes under `PATIENCE`."""
+PATIENCE = 90.0
+STEADY_LATENCIES = 12
+"""A probe lasts this many request latencies, so that its ramp-up is a small part."""
+LIGHT_REQUESTS = 8
+
+
+@dataclass(frozen=True)
+class Probe:
+    rate: float
+    requests: int
+    give_up: Backlog | None = None
+
+
+class LoadSearch:
+    """Ask `next` for a probe and `tell` its measurement, until `next` gives None.
+
+    `start` is a guess at the capacity. With none, or one so low that trying it would take long,
+    the first probe is a burst, whose throughput is the guess.
+    """
+
+    def __init__(self, workload: Workload, slo: Slo, start: float | None = None) -> None:
+        self._workload = workload
+        self._slo = slo
+        self._start = start
+        self._fewest = workload.requests or math.ceil(round(10 / max(1 - slo.attainment, 1e-3), 6))
+        self._readings: list[Reading] = []
+        self._estimate: Estimate | None = None
+        self._went_light = False
+        self._back_offs = 0
+
+    def next(self) -> Probe | None:
+        if self._estimate is None:
+            return self._first()
+        if len(self._readings) >= MOST_PROBES or self._settled() or self._hopeless():
+            return None
+        if self._doubts_idle_server():
+            self._went_light = True
+            latency = min(reading.latency or math.inf for reading in self._readings)
+            rate = self._readings[-1].served / 10 if math.isinf(latency) else 0.3 / latency
+            return Probe(rate, LIGHT_REQUESTS)
+        rate = self._estimate.rate
+        if not self._held():
+            # Nothing is known to hold, so each further miss earns a longer stride down.
+            stride = 0.01 * 2.5 ** len(self._readings)
+            rate = min(rate, min(r.served for r in self._readings) / (1 + min(stride, 3.0)))
+        requests = self._size(rate, precise=self._estimate.error < 0.2)
+        return Probe(rate, requests, self._backlog(rate, requests))
+
+    def tell(self, probe: Probe, measurement: Measurement) -> bool:
+        """Take in a probe's measurement, and say whether its load holds."""
+        level = measurement.levels[0] if measurement.levels else LoadLevel([], (0.0, 0.0))
+        reading = read_probe(level, probe.rate, measurement.abandoned, self._workload, self._slo)
+        self._readings.append(reading)
+        self._estimate = estimate_capacity(self._readings, self._workload.requests)
+        return reading.holds
+
+    def result(self) -> Probe | None:
+        """The load for the scored repeats, or None if no probe held.
+
+        It lies under the estimate by about the scatter of those repeats, so that they attain.
+        """
+        if self._estimate is None or not self._held():
+            return None
+        noise = probe_noise(self._size(self._estimate.rate))
+        margin = 1.5 * noise + (2**self._back_offs - 1) * max(noise, 0.03)
+        rate = self._estimate.rate * math.exp(-margin)
+        return Probe(rate, self._size(rate))
+
+    def back_off(self) -> Probe | None:
+        """A lower load, after repeats at `result` missed the SLO; None once that has gone on."""
+        if self._back_offs == MOST_BACK_OFFS:
+            return None
+        self._back_offs += 1
+        return self.result()
+
+    @property
+    def missed(self) -> str:
+        """Why no load meets the SLO, from the lightest load that did not."""
+        failures = [reading for reading in self._readings if not reading.holds]
+        if not failures:
+            return "no load meets the SLO: the scored repeats missed it at loads that probes held"
+        lightest = min(failures, key=lambda reading: reading.rate)
+        name = max(lightest.misses, key=lambda name: lightest.misses[name])
+        share = f"{lightest.misses[name]} of {lightest.judged} requests"
+        if not lightest.misses[name]:
+            cause = "the queue was not stable"
+        elif name == "errors":
+            cause = f"{share} failed"
+        else:
+            limit = 1000 * getattr(self._slo, name)
+            reached = f"p{100 * self._slo.attainment:g} was {lightest.strain[name] * limit:.4g} ms"
+            cause = f"{share} missed slo.{name} of {limit:g} ms ({reached})"
+        return f"no load meets the SLO: even at {lightest.rate:.3g} requests/s, {cause}"
+
+    @property
+    def warnings(self) -> list[str]:
+        """What makes the result less than the server's capacity, or less sure."""
+        if self._estimate is None or not self._held() or self._workload.requests is None:
+            return []
+        in_flight = self._estimate.rate * self._latency(self._estimate.rate)
+        if self._workload.requests >= 5 * in_flight:
+            return []
+        return [
+            f"workload.requests ({self._workload.requests}) is too few to show a steady state "
+            f"above {self._estimate.rate:.3g} requests/s, so the capacity may be higher. "
+            "Raise it, or leave it out."
+        ]
+
+    def _first(self) -> Probe:
+        if self._start is None or self._fewest > 4 * PATIENCE * self._start:
+            return Probe(float(self._fewest), self._fewest)
+        requests = self._size(self._start)
+        return Probe(self._start, requests, self._backlog(self._start, requests))
+
+    def _held(self) -> bool:
+        return any(reading.holds for reading in self._readings)
+
+    def _settled(self) -> bool:
+        """Whether the estimate is as sharp as one probe at it, and a probe near it has held."""
+        assert self._estimate is not None
+        rate, noise = self._estimate.rate, probe_noise(self._size(self._estimate.rate))
+        near = any(r.holds and math.log(rate / r.rate) < 0.1 + 2 * noise for r in self._readings)
+        return near and len(self._readings) > 1 and self._estimate.error < 0.7 * noise
+
+    def _hopeless(self) -> bool:
+        """Whether requests miss the SLO even with the server to themselves."""
+        missed = sum(reading.alone[0] for reading in self._readings)
+        alone = sum(reading.alone[1] for reading in self._readings)
+        too_many = missed >= 3 and missed > 2 * (1 - self._slo.attainment) * alone
+        all_failed = [0 < r.judged == r.misses["errors"] for r in self._readings]
+        return not self._held() and (too_many or (len(all_failed) > 1 and all(all_failed)))
+
+    def _doubts_idle_server(self) -> bool:
+        """Whether no request yet has met some limit, so that a few sent apart should settle it."""
+        idle = idle_latencies(self._readings)
+        unmet = any(latency > 1 for latency in idle.values())
+        return not self._went_light and (
+            unmet or all(r.misses["errors"] >= max(r.judged, 1) for r in self._readings)
+        )
+
+    def _latency(self, rate: float) -> float:
+        """A request's latency at about this rate, from the nearest probe with a steady state."""
+        seen = [reading for reading in self._readings if reading.stable]
+        if not seen:
+            return 0.0
+        return min(seen, key=lambda r: abs(math.log(r.rate / rate))).latency or 0.0
+
+    def _longest_latency(self) -> float:
+        """The longest that a request can take inside the SLO."""
+        slo, tokens = self._slo, self._workload.output_tokens
+        if slo.ttft is None or slo.tpot is None or tokens is None:
+            return slo.e2e or math.inf
+        return min(slo.e2e or math.inf, slo.ttft + slo.tpot * (tokens - 1))
+
+    def _size(self, rate: float, precise: bool = True) -> int:
+        if self._workload.requests is not None:
+            return self._workload.requests
+        latency = self._latency(rate)
+        if not latency:
+            seen = (reading.latency or math.inf for reading in self._readings)
+            latency = min([self._longest_latency(), *seen, PATIENCE / STEADY_LATENCIES])
+        if not precise:
+            return max(self._fewest, math.ceil(rate * latency * STEADY_LATENCIES * 2 / 3))
+        steady_state = rate * latency * STEADY_LATENCIES
+        return math.ceil(max(self._fewest, steady_state, min(PRECISE_REQUESTS, rate * PATIENCE)))
+
+    def _backlog(self, rate: float, requests: int) -> Backlog:
+        """By Little's law a queue of rate x limit is at the limit; this is well past it."""
+        slack = 2 * (1 - self._slo.attainment) * requests + math.sqrt(requests)
+        wait, whole = self._slo.ttft or self._slo.e2e, self._longest_latency()
+        return Backlog(
+            waiting=None if wait is None else math.ceil(1.5 * rate * wait + slack),
+            in_flight=None if math.isinf(whole) else math.ceil(1.5 * rate * whole + slack),
+        )

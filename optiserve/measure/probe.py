@@ -1,0 +1,153 @@
+"""What one Poisson load says about a server: its steady state, its margins and its queue."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optiserve.config.benchmark import Workload
+from optiserve.config.study import Slo
+from optiserve.records.request import LoadLevel, Request
+
+Floats: TypeAlias = NDArray[np.float64]
+
+RAMP_LATENCIES = 2.0
+"""The requests that end in this many latencies from the start met an emptier server."""
+FEWEST_LATENCIES = 3.0
+"""A load that lasts under this many latencies is a burst, and shows no steady state."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One probe, reduced to what the load search uses. Latencies are multiples of their limits."""
+
+    rate: float
+    judged: int
+    attainment: float
+    strain: dict[str, float]
+    """For each limit, the latency that `slo.attainment` of the requests stayed within."""
+    best: dict[str, float]
+    """For each limit, the lowest latency seen: nearly that of an idle server."""
+    misses: dict[str, int]
+    latency: float | None
+    """The median seconds from sending to the last token."""
+    served: float
+    """Requests a second that the server got through: `rate`, unless it fell behind."""
+    stable: bool
+    burst: bool
+    """It was over before a steady state could form."""
+    alone: tuple[int, int]
+    """Of the requests that had the server to themselves: how many missed, and how many ran."""
+    holds: bool
+
+
+def steady(level: LoadLevel, workload: Workload, slo: Slo | None) -> LoadLevel:
+    """The level with its window cut to the steady state: after the ramp-up, before the drain.
+
+    A burst has none. Its window is its whole length, which cannot flatter the goodput.
+    """
+    if not level.requests:
+        return level
+    first = min(request.start for request in level.requests)
+    last = max(request.start for request in level.requests)
+    latency = _median_latency(level.requests)
+    if latency is None or last - first < FEWEST_LATENCIES * latency:
+        return replace(level, window=(first, max(request.end for request in level.requests)))
+    return replace(level, window=(first + min(RAMP_LATENCIES * latency, (last - first) / 2), last))
+
+
+def read_probe(
+    level: LoadLevel, rate: float, abandoned: bool, workload: Workload, slo: Slo
+) -> Reading:
+    """Judge one probe. An error is a miss, and a probe that was abandoned never holds."""
+    requests = sorted(level.requests, key=lambda request: request.start)
+    starts = np.array([request.start for request in requests])
+    ends = np.array([request.end for request in requests])
+    ok = np.array([request.status == "ok" for request in requests], dtype=bool)
+    failed = np.array([request.status == "error" for request in requests], dtype=bool)
+    ratios = _ratios(requests, slo)
+    missed = failed | np.any([ratio > 1 for ratio in ratios.values()], axis=0)
+
+    latency = _median_latency(requests)
+    burst = latency is None or bool(starts[-1] - starts[0] < FEWEST_LATENCIES * latency)
+    opens, closes = steady(level, workload, slo).window
+    # The drain is judged too: under overload the worst requests end after the last arrival.
+    judged = (ends >= opens) & (ok | missed)
+    count = int(judged.sum())
+    attainment = 1 - float(missed[judged].mean()) if count else 0.0
+    growth = 0.0 if burst else _growth(starts, ends, opens, closes) / rate
+    # At the very edge of saturation a queue still wanders, by about the root of its arrivals.
+    stable = not abandoned and not burst and growth <= 1 / math.sqrt(len(requests))
+
+    if stable:
+        served = rate
+    elif abandoned or burst:
+        served = min(rate, _throughput(requests) or rate / 2)
+    else:
+        served = rate * max(1 - growth, 0.1)
+    alone = _alone(starts, ends) & (ok | failed)
+    misses = {name: int((ratio[judged] > 1).sum()) for name, ratio in ratios.items()}
+    return Reading(
+        rate=rate,
+        judged=count,
+        attainment=attainment,
+        strain={
+            name: float(np.quantile(ratio[judged], slo.attainment)) if count else math.inf
+            for name, ratio in ratios.items()
+        },
+        best={name: float(ratio[ok].min()) for name, ratio in ratios.items() if ok.any()},
+        misses={**misses, "errors": int(failed[judged].sum())},
+        latency=latency,
+        served=served,
+        stable=stable,
+        burst=burst,
+        alone=(int((alone & missed).sum()), int(alone.sum())),
+        holds=stable and attainment >= slo.attainment,
+    )
+
+
+def _ratios(requests: list[Request], slo: Slo) -> dict[str, Floats]:
+    """Each request's latencies over their limits. One that was cut off counts what it waited."""
+    ratios = {}
+    if slo.ttft is not None:
+        waits = [r.latency if r.ttft is None else r.ttft for r in requests]
+        ratios["ttft"] = np.array(waits) / slo.ttft
+    if slo.tpot is not None:
+        ratios["tpot"] = np.array([r.tpot or 0.0 for r in requests]) / slo.tpot
+    if slo.e2e is not None:
+        ratios["e2e"] = np.array([r.latency for r in requests]) / slo.e2e
+    return ratios
+
+
+def _median_latency(requests: list[Request]) -> float | None:
+    latencies = [request.latency for request in requests if request.status == "ok"]
+    return float(np.median(latencies)) if latencies else None
+
+
+def _growth(starts: Floats, ends: Floats, opens: float, closes: float) -> float:
+    """How fast requests piled up in the server over the window, in requests a second."""
+    times = np.linspace(opens, closes, 200)
+    in_flight = np.searchsorted(starts, times) - np.searchsorted(np.sort(ends), times)
+    centred = times - times.mean()
+    return float(centred @ in_flight / (centred @ centred))
+
+
+def _throughput(requests: list[Request]) -> float | None:
+    """Requests a second that an overloaded server got through, if the records show it."""
+    ends = sorted(request.end for request in requests if request.status == "ok")
+    if not ends:
+        return None
+    overall = len(ends) / (ends[-1] - min(request.start for request in requests))
+    # Requests end in waves, so the time before the first is left out only after a few of them.
+    filling = ends[0] - min(request.start for request in requests)
+    if len(ends) >= 10 and ends[-1] - ends[0] > 2 * filling:
+        return (len(ends) - 1) / (ends[-1] - ends[0])
+    return overall
+
+
+def _alone(starts: Floats, ends: Floats) -> NDArray[np.bool_]:
+    after_others = starts >= np.maximum.accumulate(np.append(-np.inf, ends))[:-1]
+    before_next = ends <= np.append(starts, np.inf)[1:]
+    return np.asarray(after_others & before_next)

@@ -1,0 +1,184 @@
+"""What a client would measure, worked out from the step time without running a schedule."""
+
+import math
+from dataclasses import dataclass
+
+from optiserve.config.benchmark import Workload
+from optiserve.config.study import Slo
+from optiserve.plan.step_time import StepTime
+
+ROUNDS = 10
+"""Requests for each stream in the benchmark that `predict` assumes, as public ones send."""
+WAITED_STEPS = 1.5
+"""A new request waits for the running step, and for the one that is already scheduled."""
+
+
+@dataclass(frozen=True)
+class Lengths:
+    prompt: int
+    output: int
+    shared_prefix: int = 0
+
+    @classmethod
+    def of(cls, workload: Workload) -> "Lengths | None":
+        """None for a dataset, whose lengths are not known."""
+        if workload.dataset or workload.prompt_tokens is None or workload.output_tokens is None:
+            return None
+        return cls(workload.prompt_tokens, workload.output_tokens, workload.shared_prefix_tokens)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Means over a closed loop."""
+
+    ttft_ms: float
+    tpot_ms: float
+    output_tokens_per_second: float
+    running: float
+    """Requests in each replica's batch; fewer than its streams if a limit holds some back."""
+
+
+class _Replica:
+    """One replica's steps under requests of one size."""
+
+    def __init__(self, step: StepTime, lengths: Lengths, kv_cache_tokens: int | None) -> None:
+        self.step = step
+        self.output = lengths.output
+        args = step.args
+        shared = min(lengths.shared_prefix, lengths.prompt - 1) if args.prefix_caching else 0
+        self.cached = shared - shared % args.block_size
+        self.fresh = lengths.prompt - self.cached
+        self.context = lengths.prompt + lengths.output / 2
+        self.most_running = float(min(args.max_num_seqs, args.max_num_batched_tokens))
+        if kv_cache_tokens is not None:
+            room = (kv_cache_tokens - self.cached) / (self.context - self.cached)
+            self.most_running = max(1.0, min(self.most_running, room))
+
+    def decode(self, batch: float) -> float:
+        return self.step.seconds(batch, batch * self.context)
+
+    def room(self, batch: float) -> float:
+        """The prompt tokens that fit a step beside this many decodes."""
+        return max(self.step.token_budget - batch, 1.0)
+
+    def prefill(self, batch: float, prompts: float) -> tuple[float, float]:
+        """The steps that these prompts take beside this many decodes, and the seconds of each."""
+        steps = max(1.0, prompts * self.fresh / self.room(batch))
+        tokens = prompts * self.fresh / steps
+        seen = tokens * (self.cached + self.fresh / 2)
+        chunks = max(1.0, prompts / steps)
+        return steps, self.step.seconds(batch, batch * self.context, chunks, tokens, seen)
+
+
+def predict(
+    step: StepTime,
+    lengths: Lengths,
+    concurrency: int,
+    kv_cache_tokens: int | None = None,
+    requests: int | None = None,
+) -> Prediction:
+    """For `concurrency` streams that start together. `kv_cache_tokens` is one replica's."""
+    replica = _Replica(step, lengths, kv_cache_tokens)
+    requests = requests or ROUNDS * concurrency
+    concurrency = min(concurrency, requests)
+    streams = max(1.0, concurrency / step.args.data_parallel)
+    batch = min(streams, replica.most_running)
+    # The first round starts on an empty server and the last drains it: half a round in all.
+    first_round = concurrency / requests
+    loaded = 1 - first_round / 2
+
+    lockstep = step.constants.lockstep
+    fill = max(1.0, min(batch, replica.room(0) / replica.fresh))
+    group = 1 + lockstep * (fill - 1)
+    steps, mixed = replica.prefill(batch - group, group)
+    full_steps, full = replica.prefill(0, fill)
+    each_prompt = full_steps * full / fill
+    decode = replica.decode(batch)
+    stalls = (batch - group) / group * steps * max(mixed - decode, 0.0)
+    tpot = decode + min(loaded * stalls / lengths.output, full)
+
+    others = 1 - 1 / batch
+    wait = others * WAITED_STEPS * (tpot + lockstep * max(mixed - tpot, 0.0))
+    served = step.constants.request_seconds + steps * mixed + wait
+    generation = (lengths.output - 1) * tpot
+    queued = max(
+        (streams / batch - 1) * (served + generation),
+        streams * each_prompt - served - generation,
+    )
+    ttft = served + first_round * (batch - 1) / 2 * each_prompt + loaded * queued
+    throughput = concurrency * lengths.output / (ttft + generation)
+    return Prediction(1000 * ttft, 1000 * tpot, throughput, batch)
+
+
+def expected_score(
+    step: StepTime, workload: Workload, slo: Slo | None, kv_cache_tokens: int | None = None
+) -> float | None:
+    """A cheap guess at the requests a second inside the SLO, for ranking; None for a dataset."""
+    lengths = Lengths.of(workload)
+    if lengths is None:
+        return None
+    if workload.concurrency is None:
+        return min(guess_capacity(step, lengths, slo, kv_cache_tokens), workload.rate or math.inf)
+    means = predict(step, lengths, workload.concurrency, kv_cache_tokens, workload.request_count)
+    rate = means.output_tokens_per_second / lengths.output
+    if slo is None:
+        return rate
+    # Missing a limit narrowly ranks above missing it by far, since the guess may be wrong.
+    return (
+        rate
+        / max(1.0, _strain(means.ttft_ms / 1000, means.tpot_ms / 1000, lengths.output, slo)) ** 3
+    )
+
+
+def _strain(ttft: float, tpot: float, output: int, slo: Slo | None) -> float:
+    """The largest of the latencies over their limits."""
+    if slo is None:
+        return 0.0
+    e2e = ttft + (output - 1) * tpot
+    limits = ((ttft, slo.ttft), (tpot if output > 1 else 0.0, slo.tpot), (e2e, slo.e2e))
+    return max(seconds / limit for seconds, limit in limits if limit)
+
+
+def guess_capacity(
+    step: StepTime, lengths: Lengths, slo: Slo | None, kv_cache_tokens: int | None = None
+) -> float:
+    """About the highest Poisson rate inside the SLO; 0 if a lone request misses them."""
+    replica = _Replica(step, lengths, kv_cache_tokens)
+    low, high, rate = 0.01, replica.most_running, 0.0
+    for _ in range(14):
+        batch = math.sqrt(low * high)
+        carried = _open_loop(replica, batch, slo)
+        low, high, rate = (batch, high, carried) if carried else (low, batch, rate)
+    return rate * step.args.data_parallel
+
+
+def _open_loop(replica: _Replica, batch: float, slo: Slo | None) -> float | None:
+    """The rate that keeps this many requests decoding on average; None if it misses a limit."""
+    rare = math.log(1 / max(1 - slo.attainment, 1e-3)) if slo else 0.0
+    output = replica.output
+
+    def pace(decodes: float) -> tuple[float, float, float]:
+        """The mean step, one that carries prompts, and the seconds that a prompt adds."""
+        prompts = max(1.0, decodes / output)
+        steps, mixed = replica.prefill(decodes, prompts)
+        decode = replica.decode(max(decodes, 1.0))
+        added = steps * max(mixed - decode, 0.0) / prompts
+        return decode + decodes * added / output, mixed, added
+
+    tpot, mixed, _ = pace(batch)
+    rate = batch / (output * tpot)
+    own = replica.prefill(batch, 1)
+    # Prompts queue for the token budget, and for a place in the batch, as for one server each.
+    full_steps, full = replica.prefill(batch, max(1.0, replica.room(batch) / replica.fresh))
+    saturation = min(
+        max(1.0, replica.room(batch) / replica.fresh) / (full_steps * full),
+        replica.most_running / (output * pace(replica.most_running)[0]),
+    )
+    if rate >= saturation:
+        return None
+    crowded = max(rate / saturation, 1e-9) ** math.sqrt(min(replica.most_running, 4.0))
+    queued = max(rare + math.log(crowded), 0.0) / (2 * (saturation - rate))
+    ttft = replica.step.constants.request_seconds + own[0] * own[1] + queued
+    ttft += WAITED_STEPS * mixed * min(batch, 1.0)
+    slow = pace(min(batch + math.sqrt(rare * batch), replica.most_running))[0]
+    return rate if _strain(ttft, slow, output, slo) <= 1 else None
