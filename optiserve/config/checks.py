@@ -1,18 +1,22 @@
 """The rules that span a study's sections."""
 
+import contextlib
 import graphlib
+import json
 import math
 from collections.abc import Iterator
 
+from optiserve.config.benchmark import Workload
+from optiserve.config.dimension import is_number
 from optiserve.config.fields import Problem, suggestion
 from optiserve.config.flag_names import PARALLEL_SIZES
 from optiserve.config.flags import render_flags, written_values
 from optiserve.config.gpu_fit import check_gpu_fit
-from optiserve.config.metrics import OWN, is_raw, raw_names
+from optiserve.config.metrics import OWN, RAW, is_raw
 from optiserve.config.notices import notices
 from optiserve.config.secrets import secrets_in
 from optiserve.config.study import StudyConfig
-from optiserve.records.candidate import Candidate
+from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import InputError
 
 MAX_GRID = 100_000
@@ -36,18 +40,26 @@ def check_study(config: StudyConfig) -> list[str]:
 
 def _values(config: StudyConfig) -> Iterator[Problem]:
     for place, name, value in written_values(config):
-        counts = type(value) is int and value >= 1
-        if name in PARALLEL_SIZES and value is not None and not counts:
-            yield Problem(f"{value!r} is not a number of GPUs. Use 1 or more.", place, name)
-        if name == "port" and value is not None and not (type(value) is int and 0 < value < 65536):
-            yield Problem(f"{value!r} is not a port. Use 1 to 65535.", place, name)
-        if name == "host" and value is not None and not (isinstance(value, str) and value.strip()):
-            yield Problem("must be a host name or an address.", place, name)
+        if value is not None and (expected := _expected(name, value)):
+            yield Problem(f"must be {expected}, not {value!r}.", place, name)
+        flag = name.partition(".")[0]
         try:
-            related = config.settings(Candidate({name: value})).items()
-            render_flags({k: v for k, v in related if k.split(".")[0] == name.split(".")[0]})
+            render_flags({flag: config.server.get(flag), name: value})
         except InputError as error:
             yield Problem(str(error), place, name)
+
+
+def _expected(name: str, value: FlagValue) -> str | None:
+    """What is wanted in place of `value`, for the few flags that optiserve itself relies on."""
+    if name in PARALLEL_SIZES and not (type(value) is int and value >= 1):
+        return "a number of GPUs, from 1"
+    if name == "port" and not (type(value) is int and 0 < value < 65536):
+        return "a port from 1 to 65535"
+    if name == "host" and not (isinstance(value, str) and value.strip()):
+        return "a host name or an address"
+    if name == "gpu-memory-utilization" and not (is_number(value) and 0 < value <= 1):
+        return "a fraction above 0 and up to 1, such as 0.9"
+    return None
 
 
 def _tuned(config: StudyConfig) -> Iterator[Problem]:
@@ -90,7 +102,7 @@ def _conditions(config: StudyConfig) -> Iterator[Problem]:
         )
 
 
-def _never_true(config: StudyConfig, other: str, values: tuple[object, ...]) -> str | None:
+def _never_true(config: StudyConfig, other: str, values: tuple[FlagValue, ...]) -> str | None:
     if not values:
         return "lists no value. Name the values under which this setting is tuned."
     if other not in config.tune:
@@ -101,7 +113,7 @@ def _never_true(config: StudyConfig, other: str, values: tuple[object, ...]) -> 
             return f"never holds, as {other} is fixed at {config.server[other]}."
         return None
     for value in values:
-        if config.tune[other].index(value) is None and config.server.get(other) != value:  # type: ignore[arg-type]
+        if config.tune[other].index(value) is None and config.server.get(other) != value:
             return f"{other} is never {value}. Its values are {config.tune[other]}."
     return None
 
@@ -115,7 +127,7 @@ def _metrics(config: StudyConfig) -> Iterator[Problem]:
                 continue
             other = "vllm" if generator == "guidellm" else "guidellm"
             if not is_raw(name, generator):
-                hint = suggestion(name, [*OWN, *raw_names(generator)])
+                hint = suggestion(name, [*OWN, *RAW[generator]])
                 if is_raw(name, other):
                     hint = f"It is reported with `benchmark.engine: {other}`. {hint}"
                 yield Problem(f"{name} is not a metric of this study. {hint}", *place)
@@ -145,6 +157,38 @@ def _workloads(config: StudyConfig) -> Iterator[Problem]:
         ):
             message = "of 1 cannot be shown by any number of requests. Lower it, or set `requests`."
             yield Problem(message, "slo", "attainment")
+        for problem in (*_context(config, workload), *_adapters(config, workload)):
+            yield Problem(str(problem), *place, *problem.path)
+
+
+def _context(config: StudyConfig, workload: Workload) -> Iterator[Problem]:
+    context = config.server.get("max-model-len")
+    tokens = (workload.prompt_tokens or 0) + (workload.output_tokens or 0)
+    if isinstance(context, int) and 0 < context < tokens and "max-model-len" not in config.tune:
+        yield Problem(
+            f"a request of {tokens:,} tokens does not fit max-model-len {context:,}. "
+            "Raise that, or shorten the request."
+        )
+
+
+def _adapters(config: StudyConfig, workload: Workload) -> Iterator[Problem]:
+    if "lora-modules" in config.tune or config.engine.kind != "vllm":
+        return
+    modules = config.server.get("lora-modules") or []
+    names = config.server.get("served-model-name") or config.model
+    served = [str(name) for name in (names if isinstance(names, list) else [names])]
+    served += map(_adapter_name, modules if isinstance(modules, list) else [modules])
+    for adapter in workload.adapters:
+        if adapter not in served:
+            remedy = f"Add {adapter}=PATH to server.lora-modules, and `enable-lora: true`."
+            yield Problem(f"the server has no model named {adapter}. {remedy}", "adapters")
+
+
+def _adapter_name(module: FlagValue) -> str:
+    """vLLM takes a module as `name=path`, or as JSON."""
+    with contextlib.suppress(ValueError, RecursionError):
+        module = json.loads(module) if isinstance(module, str) else module
+    return str(module.get("name")) if isinstance(module, dict) else str(module).partition("=")[0]
 
 
 def _shared_machine(config: StudyConfig) -> Iterator[Problem]:

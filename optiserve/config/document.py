@@ -1,6 +1,7 @@
 """A YAML file as people save it, read into plain data that remembers its lines."""
 
 import codecs
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -179,12 +180,23 @@ class _Builder:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode):
+            self._check_commas(node)
             items = []
             for index, item in enumerate(node.value):
                 self.document.lines[".".join((*path, str(index)))] = item.start_mark.line + 1
                 items.append(self.build(item, (*path, str(index)), depth + 1))
             return items
         return self._scalar(node)
+
+    def _check_commas(self, node: yaml.SequenceNode) -> None:
+        """`[8,192, 16,384]` is valid YAML for four numbers, and was surely meant as two."""
+        pairs = list(itertools.pairwise(node.value)) if node.flow_style else []
+        tight = [(a, b) for a, b in pairs if b.start_mark.index - a.end_mark.index == 1]
+        joined = [f"{a.value},{b.value}" for a, b in tight if isinstance(b, yaml.ScalarNode)]
+        thousands = all(re.fullmatch(r"\d{1,3},\d{3}", each) for each in joined)
+        if joined and thousands and len(tight) < len(pairs):
+            remedy = "Leave out thousands separators, or put a space after each comma."
+            raise self._error(node, f"{joined[0]} may be one number or two. {remedy}")
 
     def _mapping(self, node: yaml.Node, path: tuple[str, ...], depth: int) -> dict[str, Any]:
         inherited: dict[str, Any] = {}

@@ -33,7 +33,7 @@ def config_data(config: StudyConfig) -> dict[str, Any]:
         ("execution", "stop_command"),
         ("quality", "command"),
     ):
-        if key in redacted[place]:
+        if key in redacted.get(place, ()):
             redacted[place][key] = Redactor(secrets_in(data[place][key])).argv(redacted[place][key])
     return redacted
 

@@ -1,7 +1,6 @@
 """Where trials run: workers, their GPUs and ports, and the program that serves."""
 
 import re
-import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -12,9 +11,6 @@ Port = Annotated[Integer, Field(ge=1, le=65535)]
 
 
 def _words(value: object) -> object:
-    """A command is a list of words. Text is split as a shell would, but no shell ever runs it."""
-    if isinstance(value, str):
-        return shlex.split(value)
     if isinstance(value, list | tuple):
         return [str(word) if type(word) in (int, float) else word for word in value]
     return value
@@ -114,9 +110,9 @@ class Execution(Section):
             message = f"must equal the number of workers ({len(workers)}), or be left out."
             raise Problem(message, "max_parallel_trials")
         at_once = len(workers) or self.max_parallel_trials or 1
-        if self.mode == "local_parallel" and self.ports:
-            if self.ports.max - self.ports.min + 1 < at_once:
-                raise Problem(f"needs at least one port for each of {at_once} workers.", "ports")
+        ports = self.ports if self.mode == "local_parallel" else None
+        if ports and ports.max - ports.min + 1 < at_once:
+            raise Problem(f"needs at least one port for each of {at_once} workers.", "ports")
         if self.mode != "cluster":
             if self.address:
                 raise Problem("is for a Ray cluster. Add `mode: cluster`.", "address")

@@ -8,7 +8,7 @@ from optiserve.config.flag_help import Flag, FlagHelp
 from optiserve.config.gpu_fit import gpu_counts, gpus_needed
 from optiserve.config.json_flags import merge_dotted
 from optiserve.config.study import StudyConfig
-from optiserve.records.candidate import Candidate, FlagValue, Settings
+from optiserve.records.candidate import FlagValue, Settings
 from optiserve.records.errors import InputError
 
 __all__ = ["FlagHelp", "check_flags", "gpu_counts", "gpus_needed", "render_flags", "serve_command"]
@@ -96,11 +96,11 @@ def flag_problems(config: StudyConfig, help: FlagHelp) -> list[str]:
 
 
 def written_values(config: StudyConfig) -> Iterator[tuple[str, str, FlagValue]]:
-    """Section, flag and value for all that can be rendered; of a range, only its first point."""
-    for name, value in config.settings(Candidate()).items():
+    """Section, flag and value for all that can be rendered; of a range, only its ends."""
+    for name, value in config.server.items():
         yield "server", name, value
     for name, dimension in config.tune.items():
-        for value in dimension.values or [dimension.value(0)]:
+        for value in dimension.values or [dimension.value(0), dimension.value(dimension.size - 1)]:
             yield "tune", name, value
 
 

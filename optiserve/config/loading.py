@@ -11,12 +11,17 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
 from optiserve.config.checks import check_study
+from optiserve.config.defaults import resolve_defaults
 from optiserve.config.document import Document, read_document, read_text
+from optiserve.config.draft import Draft
 from optiserve.config.fields import Problem, suggestion
-from optiserve.config.resolver import Resolver
 from optiserve.config.secrets import Redactor, is_secret, secrets_in
+from optiserve.config.settings import resolve_settings
 from optiserve.config.study import Origin, StudyConfig
 from optiserve.records.errors import InputError
+
+SECTIONS = {"schema_version", "workload", *StudyConfig.model_fields}
+SECTIONS -= {"model", "auto_tune", "notices", "origin"}
 
 _EXPECTED = {
     "missing": "is missing. Add it.",
@@ -52,12 +57,15 @@ def build_config(document: Document, *, name: str, base: Path, stored: bool = Fa
     imported = frozenset(value for key, value in document.variables.items() if is_secret(key))
     origin = Origin(document.file, document.lines, imported)
     redactor = Redactor({*imported, *secrets_in(document.data)})
-    resolver = Resolver(document.data, origin, name, base, stored)
+    draft = Draft(document.data, origin, base, stored)
     try:
-        config = StudyConfig.model_validate({**resolver.resolve(), "origin": origin})
+        _check_sections(draft.data)
+        resolve_settings(draft)
+        resolve_defaults(draft, name)
+        config = StudyConfig.model_validate({**draft.data, "origin": origin})
         if stored:
             return config
-        notices = dict.fromkeys([*resolver.notices, *check_study(config)])
+        notices = dict.fromkeys([*draft.notices, *check_study(config)])
         return config.model_copy(update={"notices": tuple(map(redactor.text, notices))})
     except Problem as problem:
         problems = [problem]
@@ -65,6 +73,18 @@ def build_config(document: Document, *, name: str, base: Path, stored: bool = Fa
         problems = [_problem(details) for details in error.errors()]
     lines = dict.fromkeys(_told(problem, origin) for problem in problems)
     raise InputError(redactor.text("\n".join(list(lines)[:10])))
+
+
+def _check_sections(data: dict[str, Any]) -> None:
+    if "parameters" in data or "handler" in data or "apiVersion" in data:
+        key = min(data.keys() - SECTIONS)
+        raise Problem("this is another tool's file. `optiserve init --from` converts it.", key)
+    for key in data:
+        if key not in SECTIONS:
+            hint = "It belongs under `server`." if key == "model" else suggestion(key, SECTIONS)
+            raise Problem(f"unknown section. {hint}", key)
+    if data.pop("schema_version", 1) not in (1, "1", None):
+        raise Problem("must be 1, or be left out.", "schema_version")
 
 
 def _problem(details: ErrorDetails) -> Problem:

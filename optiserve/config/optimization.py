@@ -152,7 +152,7 @@ class FinalistValidation(Section):
     top_k: Count = 2
     rounds: Count = 2
     repeats: Count = 3
-    """In each round. A study file's default is `benchmark.repeats`."""
+    """In each round. In a study it defaults to `benchmark.repeats`."""
 
 
 class Analysis(Section):
@@ -168,7 +168,6 @@ class Analysis(Section):
     def expand(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        data = {key: value for key, value in data.items() if key != "llm_summary"}
-        if isinstance(wanted := data.get("finalist_validation"), bool):
-            data["finalist_validation"] = {} if wanted else None
+        if (wanted := lowered(data.get("finalist_validation"))) in (True, "true", False, "false"):
+            return {**data, "finalist_validation": {} if wanted in (True, "true") else None}
         return data

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, InstanceOf, field_serializer, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from optiserve.config.benchmark import Benchmark
 from optiserve.config.dimension import Dimension
@@ -133,7 +141,7 @@ class StudyConfig(Section):
     optimization: Optimization = Field(default_factory=Optimization)
     benchmark: Benchmark
     baseline: Baseline = Field(default_factory=Baseline)
-    analysis: Analysis = Field(default_factory=Analysis)
+    analysis: Analysis = Field(default_factory=Analysis, validate_default=True)
     timeouts: Timeouts = Field(default_factory=Timeouts)
     logging: Logging = Field(default_factory=Logging)
     execution: Execution = Field(default_factory=Execution)
@@ -142,6 +150,15 @@ class StudyConfig(Section):
     quality: Quality = Field(default_factory=Quality)
     notices: tuple[str, ...] = Field(default=(), exclude=True)
     origin: InstanceOf[Origin] = Field(default_factory=Origin, exclude=True, repr=False)
+
+    @field_validator("analysis")
+    @classmethod
+    def _repeat_as_in_search(cls, analysis: Analysis, info: ValidationInfo) -> Analysis:
+        finalists, benchmark = analysis.finalist_validation, info.data.get("benchmark")
+        if finalists is None or benchmark is None or "repeats" in finalists.model_fields_set:
+            return analysis
+        finalists = finalists.model_copy(update={"repeats": benchmark.repeats})
+        return analysis.model_copy(update={"finalist_validation": finalists})
 
     @property
     def objectives(self) -> tuple[Objective, ...]:
@@ -172,5 +189,5 @@ class StudyConfig(Section):
         return self.model_copy(update={"tune": proposed | self.tune, "auto_tune": False})
 
     def where(self, path: str) -> str:
-        """`chat.yaml:14` for `tune.max-num-seqs`, or the line of the nearest part that was written."""
+        """`chat.yaml:14` for `tune.max-num-seqs`, or the nearest line that was written."""
         return self.origin.where(path)

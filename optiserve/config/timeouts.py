@@ -10,8 +10,6 @@ LEVEL_START = 15.0
 UNTIMED_LEVEL = 3600.0
 """A level that ends after a count of requests lasts as long as the server makes it."""
 
-_SEARCHES = {"sweep": ("sweep_size", 10), "goodput": ("max_probes", 15), "knee": ("max_probes", 30)}
-
 
 def benchmark_timeout(config: StudyConfig, run: Run) -> float:
     """`timeouts.benchmark`, or else every level's duration with a margin and the client's start."""
@@ -32,8 +30,16 @@ def _levels(run: Run) -> int:
     for key in ("streams", "rate", "rates"):
         if isinstance(values := profile.get(key), list):
             return max(1, len(values))
-    key, usual = _SEARCHES.get(str(profile.get("kind")), ("sweep_size", 1))
-    return int(_amount(profile.get(key))) or usual
+    if profile.get("kind") == "sweep":
+        return int(_amount(profile.get("sweep_size"))) or 10
+    if profile.get("kind") == "goodput":
+        return int(_amount(profile.get("max_probes"))) or 15
+    if profile.get("kind") == "knee":
+        streams = profile.get("initial_streams")
+        first = len(streams) if isinstance(streams, list) else int(_amount(profile.get("count")))
+        # It may go on to measure on both sides of the knee that it found.
+        return (first or 10) + 2 * (int(_amount(profile.get("points_each_side"))) or 5) + 1
+    return 1
 
 
 def _arrival_seconds(run: Run) -> float:

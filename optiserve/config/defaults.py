@@ -1,0 +1,208 @@
+"""The short forms of a study file, and the defaults that depend on another of its sections."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from optiserve.config.benchmark import Workload
+from optiserve.config.draft import Draft, absolute, default, existing, inside, section
+from optiserve.config.fields import Problem, listed, lowered, suggestion
+
+AUTO_TRIALS = 30
+DEFAULT_STREAMS = 32
+
+_CALIBRATION = {"max_concurrency", "probe_duration", "max_duration"}
+_CALIBRATION |= {"latency_growth", "throughput_gain"}
+
+
+def resolve_defaults(draft: Draft, name: str) -> None:
+    """`name` is the file's, and names the study unless the file does."""
+    if not draft.data.get("slo"):
+        draft.data.pop("slo", None)
+    _experiment(draft, name)
+    _execution(draft)
+    _auto_mode(draft)
+    _runs(draft)
+    _objectives(draft)
+    _search(draft)
+    _analysis(draft)
+
+
+def _experiment(draft: Draft, name: str) -> None:
+    experiment = section(draft.data, "experiment")
+    default(experiment, "name", re.sub(r"[^\w.-]+", "-", name).strip(".-")[:48] or "study")
+    default(experiment, "output_dir", "runs")
+    with inside("experiment", "output_dir"):
+        experiment["output_dir"] = absolute(experiment["output_dir"], Path.cwd())
+
+
+def _execution(draft: Draft) -> None:
+    execution = section(draft.data, "execution")
+    if lowered(execution.get("mode") or "sequential") == "sequential":
+        for key in ("max_parallel_trials", "gpu_allocation", "ports"):
+            if execution.pop(key, None):
+                message = f"execution.{key} has no effect without `mode: local_parallel`."
+                draft.notice(f"execution.{key}", message)
+    if isinstance(retry := execution.get("retry"), dict):
+        for key in sorted(retry.keys() - {"max_attempts"}):
+            del retry[key]
+            message = f"execution.retry.{key} is ignored. The only key there is max_attempts."
+            draft.notice(f"execution.retry.{key}", message)
+    for place, key in (
+        ("execution", "vllm_command"),
+        ("execution", "stop_command"),
+        ("quality", "command"),
+    ):
+        if (command := section(draft.data, place).get(key)) is not None:
+            with inside(place, key):
+                draft.data[place][key] = _command(command, draft.base)
+
+
+def _command(written: object, base: Path) -> object:
+    """Text is split as a shell would split it, but no shell ever runs it."""
+    try:
+        words = shlex.split(written) if isinstance(written, str) else written
+    except ValueError:
+        raise Problem("has a quote that is not closed. Write it as a list of words.") from None
+    if isinstance(written, str) and {"|", "&&", "||", ";", ">", ">>", "<"} & set(
+        shlex.split(written)
+    ):
+        raise Problem("is run without a shell. Put pipes and redirections in a script.")
+    if isinstance(words, list) and words and isinstance(words[0], str) and "/" in words[0]:
+        return [str(existing(words[0], base, Path.cwd()) or absolute(words[0], base)), *words[1:]]
+    return words
+
+
+def _auto_mode(draft: Draft) -> None:
+    """vllm-optimizer's `mode: auto`: our `tune: auto`, with its defaults and its three runs."""
+    optimization = section(draft.data, "optimization")
+    with inside("optimization"):
+        calibration = section(optimization, "calibration")
+        for key in calibration.keys() - _CALIBRATION:
+            raise Problem(f"unknown key. {suggestion(key, _CALIBRATION)}", "calibration", key)
+        mode = lowered(optimization.pop("mode", None))
+        del optimization["calibration"]
+        if mode is None and not calibration:
+            return
+        if mode != "auto":
+            raise Problem("must be auto, or be left out along with `calibration`.", "mode")
+    draft.data["auto_tune"] = True
+    draft.notice(
+        "optimization.mode", "`mode: auto` is `tune: auto`: the planner proposes the space."
+    )
+    default(draft.data["experiment"], "seed", 42)
+    default(optimization, "sampler", "tpe")
+    if lowered(optimization["sampler"]) != "grid":
+        default(optimization, "trials", 20)
+    benchmark = section(draft.data, "benchmark")
+    if not benchmark.get("runs") and not draft.data.get("workload"):
+        default(benchmark, "engine", "vllm")
+        benchmark["runs"] = _three_sizes(draft, calibration.get("max_concurrency") or 64)
+
+
+def _three_sizes(draft: Draft, streams: object) -> list[dict[str, Any]]:
+    context = draft.data["server"].get("max-model-len")
+    context = context if isinstance(context, int) and context > 1 else 2048 + 128
+    load = {}
+    if "slo" not in draft.data:
+        load = {"requests": 256, "load": {"concurrency": streams}}
+        message = f"the load is {streams} streams, not calibrated. Add an slo to have it searched."
+        draft.notice("optimization.mode", message)
+    runs = []
+    for name, prompt, output in (("small", 128, 32), ("medium", 512, 64), ("large", 2048, 128)):
+        output = min(output, context // 2)
+        sizes = {"prompt_tokens": min(prompt, context - output), "output_tokens": output}
+        runs.append({"name": name, "workload": sizes | load})
+    return runs
+
+
+def _runs(draft: Draft) -> None:
+    benchmark = section(draft.data, "benchmark")
+    if workload := draft.data.pop("workload", None):
+        if benchmark.get("runs"):
+            raise Problem("stands for one of benchmark.runs. Move it in there.", "workload")
+        benchmark["runs"] = [{"name": "workload", "workload": workload}]
+        draft.moved("workload", "benchmark.runs.0.workload")
+    if not (runs := benchmark.get("runs")):
+        raise Problem("is needed, such as {prompt_tokens: 1024, output_tokens: 256}.", "workload")
+    for index, run in enumerate(runs if isinstance(runs, list) else []):
+        if not isinstance(run, dict):
+            continue
+        place = f"benchmark.runs.{index}"
+        short = run.keys() & Workload.model_fields.keys()
+        for key in short:
+            draft.moved(f"{place}.{key}", f"{place}.workload.{key}")
+        if isinstance(workload := run if short else run.get("workload"), dict):
+            with inside("benchmark", "runs", index, "workload"):
+                _workload(draft, workload, f"{place}.workload")
+        _data_paths(draft, run)
+
+
+def _workload(draft: Draft, workload: dict[str, Any], place: str) -> None:
+    if workload.get("load") is None and "slo" not in draft.data:
+        workload["load"] = {"concurrency": DEFAULT_STREAMS}
+        draft.notice(place, f"with no load and no slo, the load is {DEFAULT_STREAMS} streams.")
+    if isinstance(dataset := workload.get("dataset"), str) and not draft.stored:
+        with inside("dataset"):
+            if (found := existing(dataset, draft.base, Path.cwd())) is None or found.is_dir():
+                raise Problem(
+                    f"{absolute(dataset, draft.base)} is not a file. Check the path; a dataset "
+                    "on the Hub goes under `data` or `args` in benchmark.runs."
+                )
+            workload["dataset"] = str(found)
+
+
+def _data_paths(draft: Draft, run: dict[str, Any]) -> None:
+    """A load generator counts its paths from the working directory; a worker has its own."""
+    data = run.get("data")
+    for options in [*(data if isinstance(data, list) else [data]), run.get("args")]:
+        for key, path in options.items() if isinstance(options, dict) and not draft.stored else ():
+            is_path = key.lstrip("-").replace("_", "-") in ("path", "source", "dataset-path")
+            if is_path and isinstance(path, str) and path.strip():
+                options[key] = str(existing(path, Path.cwd(), draft.base) or path)
+
+
+def _objectives(draft: Draft) -> None:
+    optimization = draft.data["optimization"]
+    given = {key: optimization.pop(key, None) for key in ("maximize", "objective", "objectives")}
+    keys = [key for key, value in given.items() if value is not None]
+    if len(keys) > 1:
+        raise Problem(f"cannot stand beside `{keys[0]}`. Keep one.", "optimization", keys[1])
+    if keys == ["objectives"]:
+        optimization["objectives"] = listed(given["objectives"])
+    elif keys:
+        maximized = {"metric": given["maximize"], "maximize": True}
+        optimization["objectives"] = [maximized if keys == ["maximize"] else given["objective"]]
+        draft.moved(f"optimization.{keys[0]}", "optimization.objectives.0")
+
+
+def _search(draft: Draft) -> None:
+    optimization, benchmark = draft.data["optimization"], draft.data["benchmark"]
+    exhaustive = lowered(optimization.get("sampler")) in ("grid", "one_at_a_time")
+    if draft.data["auto_tune"] and not exhaustive:
+        default(optimization, "trials", AUTO_TRIALS)
+    bounded = optimization.get("trials") or optimization.get("budget")
+    default(optimization, "sampler", "auto" if bounded else "grid")
+    if (earlier := optimization.get("warm_start")) is not None and not draft.stored:
+        with inside("optimization", "warm_start"):
+            folders = earlier if isinstance(earlier, list) else [earlier]
+            optimization["warm_start"] = [_earlier_run(draft, folder) for folder in folders]
+    if len(optimization.get("objectives", ())) > 1:
+        if benchmark.get("racing"):
+            draft.notice("benchmark.racing", "racing is off: a front has no single leader.")
+        benchmark["racing"] = False
+    default(benchmark, "racing", lowered(optimization["sampler"]) == "auto")
+
+
+def _earlier_run(draft: Draft, written: object) -> Path:
+    # `latest` is followed now: once the new run begins, it would point at that one.
+    if found := existing(written, draft.base, Path.cwd()):
+        return found.resolve()
+    raise Problem(f"{absolute(written, Path.cwd())} does not exist. Name an earlier run's folder.")
+
+
+def _analysis(draft: Draft) -> None:
+    analysis = section(draft.data, "analysis")
+    if analysis.pop("llm_summary", None) is not None:
+        draft.notice("analysis.llm_summary", "llm_summary is ignored: nothing is sent anywhere.")

@@ -1,0 +1,160 @@
+"""The sections that configure the server: `server`, `tune`, `env` and `tune_env`."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from optiserve.config.document import read_document, read_text
+from optiserve.config.draft import Draft, absolute, existing, inside, section
+from optiserve.config.fields import Problem, lowered
+from optiserve.config.flag_names import flag_value, long_name
+from optiserve.records.errors import InputError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?|\w+://.+", re.ASCII)
+
+
+def resolve_settings(draft: Draft) -> None:
+    """Give flags their long names and typed values, find the model, and make variables text."""
+    _server(draft)
+    _tune(draft)
+    _environment(draft)
+
+
+def _names(draft: Draft, written: dict[str, Any], place: str) -> Iterator[tuple[str, str, bool]]:
+    """Each key, its long name, and whether the key negates it."""
+    seen: dict[str, str] = {}
+    for key in written:
+        with inside(place, key):
+            name, negated = long_name(key)
+            if seen.setdefault(name, key) != key:
+                raise Problem(f"is the same flag as {seen[name]}. Keep one of them.")
+        draft.moved(f"{place}.{key}", f"{place}.{name}")
+        yield key, name, negated
+
+
+def _fixed(draft: Draft, written: dict[str, Any], place: str) -> dict[str, Any]:
+    settings = {}
+    for key, name, negated in _names(draft, written, place):
+        with inside(place, key):
+            settings[name] = flag_value(name, _at_home(written[key]), negated)
+    return settings
+
+
+def _at_home(value: Any) -> Any:
+    """Expand `~/` as a shell would have, also in the `name=~/path` of a LoRA module."""
+    if isinstance(value, list):
+        return [_at_home(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"^([\w.-]+=)?~(?=/)", lambda at: f"{at[1] or ''}{Path.home()}", value)
+    return value
+
+
+def _server(draft: Draft) -> None:
+    server, base = _fixed(draft, section(draft.data, "server"), "server"), draft.base
+    if (native := server.pop("config", None)) is not None:
+        with inside("server", "config"):
+            if (path := existing(native, base)) is None:
+                raise Problem(f"{absolute(native, base)} does not exist. Check the path.")
+        base = base if server.get("model") else path.parent
+        server = _native_config(draft, path) | {k: v for k, v in server.items() if v is not None}
+    with inside("server", "model"):
+        draft.data["model"] = _model(draft, server.pop("model", None), base)
+    draft.data["server"] = server
+
+
+def _native_config(draft: Draft, path: Path) -> dict[str, Any]:
+    """vLLM's own file is merged here, so that the planner and the exports see all of it."""
+    document = read_document(read_text(path), str(path), None)
+    try:
+        settings = _fixed(draft, document.data, "config")
+    except Problem as problem:
+        key = str(problem.path[1])
+        raise InputError(f"{path}:{document.lines.get(key, 1)}: {key}: {problem}") from None
+    settings.pop("config", None)
+    if line := draft.origin.lines.get("server.config"):
+        for name in settings:
+            draft.origin.lines.setdefault(f"server.{name}", line)
+    return settings
+
+
+def _model(draft: Draft, written: object, base: Path) -> str:
+    if not isinstance(written, str) or not written.strip():
+        raise Problem("is needed: a Hub id such as Qwen/Qwen3-8B, or a folder.")
+    written = written.strip()
+    if draft.stored:
+        return written
+    if found := existing(written, base):
+        return str(found.resolve())
+    path = absolute(written, base)
+    if _HUB_ID.fullmatch(written):
+        if "/" in written and existing(written.partition("/")[0], base):
+            draft.notice(
+                "server.model", f"{path} does not exist, so {written} is taken as a Hub id."
+            )
+        return written
+    execution = section(draft.data, "execution")
+    if lowered(execution.get("mode")) == "cluster" or execution.get("vllm_command"):
+        draft.notice("server.model", f"{path} is not here, so it must exist where vLLM runs.")
+        return str(path)
+    raise Problem(f"{path} does not exist, and {written!r} is not a Hub id. Check the path.")
+
+
+def _tune(draft: Draft) -> None:
+    if isinstance(word := draft.data.get("tune"), str):
+        if lowered(word) != "auto":
+            raise Problem("must be `auto`, or a mapping from flags to their values.", "tune")
+        draft.data["tune"] = {"auto": True}
+    written = section(draft.data, "tune")
+    auto = flag_value("auto", written.pop("auto", False))
+    if not isinstance(auto, bool):
+        raise Problem("must be true or false.", "tune", "auto")
+    draft.data |= {"tune": {}, "auto_tune": auto}
+    for key, name, negated in _names(draft, written, "tune"):
+        with inside("tune", key):
+            entry = draft.data["tune"][name] = _entry(written[key])
+            if isinstance(values := entry.get("values"), list):
+                with inside(*["values"] * isinstance(written[key], dict)):
+                    entry["values"] = [flag_value(name, _at_home(v), negated) for v in values]
+            for bound in entry.keys() & {"min", "max", "step"}:
+                with inside(bound):
+                    entry[bound] = flag_value(name, entry[bound], negated)
+
+
+def _entry(written: object) -> dict[str, Any]:
+    entry = {"values": written} if isinstance(written, list) else written
+    if not isinstance(entry, dict):
+        raise Problem("needs `values: [...]`, or `min`, `max` and `step`.")
+    conditions = {}
+    for key, values in section(entry, "when").items():
+        with inside("when", key):
+            name, negated = long_name(key)
+            allowed = values if isinstance(values, list) else [values]
+            conditions[name] = [flag_value(name, value, negated) for value in allowed]
+    return {**entry, "when": conditions}
+
+
+def _environment(draft: Draft) -> None:
+    env, tuned = section(draft.data, "env"), section(draft.data, "tune_env")
+    for name in env:
+        env[name] = str(_variable(draft, "env", name, env[name]))
+    for name in tuned:
+        _variable(draft, "tune_env", name, "")
+        with inside("tune_env", name):
+            entry = tuned[name] = _entry(tuned[name])
+        if isinstance(values := entry.get("values"), list):
+            # 1 and "1" are the same variable, and no configuration is launched twice.
+            checked = [_variable(draft, "tune_env", name, value) for value in values]
+            entry["values"] = list({str(value): value for value in checked}.values())
+
+
+def _variable(draft: Draft, place: str, name: str, value: object) -> object:
+    if not name or "=" in name or not name.isprintable():
+        raise Problem("is not the name of a variable. Write NAME: value.", place, name)
+    if not isinstance(value, str | int | float):
+        raise Problem('needs text or a number, such as "0,1" or "".', place, name)
+    if isinstance(value, bool):
+        message = f"{name} is sent as {value}. Quote the value to send it as it is written."
+        draft.notice(f"{place}.{name}", message)
+        return str(value)
+    return _at_home(value)
