@@ -1,0 +1,81 @@
+"""A run's local dataset files, carried to a worker that shares no disk with the driver."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from pydantic import BaseModel
+
+from optiserve.config.benchmark import Run
+
+
+def local_files(run: Run) -> list[str]:
+    """The files on this machine that `run` names, under whichever key."""
+    texts = dict.fromkeys(_texts(run.model_dump(mode="json")))
+    return [text for text in texts if text.startswith("/") and os.path.isfile(text)]  # noqa: PTH113
+
+
+def relocate(run: Run, moved: Mapping[str, str]) -> Run:
+    """`run` with each path in `moved` replaced by the worker's."""
+    return cast(Run, _replace(run, moved))
+
+
+def digest_of(path: str) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Inbox:
+    """The worker's side: copies live in a temporary folder until it closes."""
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        self._whole: dict[str, str] = {}
+
+    def find(self, path: str, digest: str) -> str | None:
+        """Where this node already has that content: in a copy, or at the driver's own path."""
+        if digest in self._whole:
+            return self._whole[digest]
+        try:
+            return path if digest_of(path) == digest else None
+        except OSError:
+            return None
+
+    def receive(self, path: str, digest: str, chunk: bytes, last: bool) -> str:
+        """Append to the copy of `path`, which keeps its name: loaders go by the suffix."""
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="optiserve-data-"))
+        copy = self._folder / digest / Path(path).name
+        copy.parent.mkdir(exist_ok=True)
+        with copy.open("ab") as file:
+            file.write(chunk)
+        if last:
+            self._whole[digest] = str(copy)
+        return str(copy)
+
+    def close(self) -> None:
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _replace(value: Any, moved: Mapping[str, str]) -> object:
+    if isinstance(value, str | Path) and str(value) in moved:
+        return type(value)(moved[str(value)])
+    if isinstance(value, BaseModel):
+        return value.model_copy(update={name: _replace(item, moved) for name, item in value})
+    if isinstance(value, dict):
+        return {key: _replace(item, moved) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_replace(item, moved) for item in value)
+    return value

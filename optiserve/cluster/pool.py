@@ -1,0 +1,48 @@
+"""A study's workers, from the start of Ray to the end of its last process."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import ray
+
+from optiserve.cluster.connection import existing_ray, private_ray
+from optiserve.cluster.placement import ClusterPlacement, LocalPlacement
+from optiserve.cluster.ray_worker import RayWorker
+from optiserve.cluster.worker import Worker
+from optiserve.config.engine import EngineFactory
+from optiserve.config.study import StudyConfig
+from optiserve.records.machine import Slot
+
+_CLOSE_SECONDS = 30.0
+
+
+@contextlib.contextmanager
+def ray_workers(
+    config: StudyConfig,
+    slots: Sequence[Slot],
+    factory: EngineFactory,
+    notify: Callable[[str], None] = lambda notice: None,
+) -> Iterator[list[Worker]]:
+    """One actor for each slot on a private Ray, or with no slots, on `execution.address`.
+
+    Enter it outside the event loop, from any thread. It leaves the environment and the signal
+    handlers as they were. `notify` hears of a cluster's GPUs that are left out.
+    """
+    placement: LocalPlacement | ClusterPlacement
+    if slots:
+        # Importing Ray sets that one.
+        user = {name: value for name, value in os.environ.items() if name != "RAY_CLIENT_MODE"}
+        link, placement = private_ray(len(slots)), LocalPlacement(slots, factory, user)
+    else:
+        link = existing_ray(config.execution.address or "auto", config.where("execution.address"))
+        placement = ClusterPlacement(config, factory, notify)
+    with link:
+        workers = [RayWorker(p, placement.replace, remote=not slots) for p in placement.place()]
+        try:
+            yield list(workers)
+        finally:
+            # Whatever is not closed in time ends with its actor.
+            closing = [worker.actor.close.remote() for worker in workers]
+            limit = config.execution.shutdown_grace + _CLOSE_SECONDS
+            ray.wait(closing, num_returns=len(closing), timeout=limit)

@@ -1,0 +1,154 @@
+"""The driver's handle on one actor."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from optiserve.cluster.actor import News, Outcome
+from optiserve.cluster.datasets import digest_of, local_files, relocate
+from optiserve.config.benchmark import Run
+from optiserve.records.candidate import Candidate
+from optiserve.records.events import Emit
+from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.machine import Machine, Slot
+from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
+
+_CHUNK_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An `EngineActor` that hosts an engine on `slot`."""
+
+    actor: Any
+    slot: Slot
+
+
+class RayWorker:
+    """A `Worker` whose engine lives in a Ray actor.
+
+    `replace` blocks until it has a successor for a lost actor, or returns None. With `remote`,
+    the actor may be on another machine, and datasets are sent to it.
+    """
+
+    def __init__(
+        self, placed: Placed, replace: Callable[[Slot], Placed | None], *, remote: bool = False
+    ) -> None:
+        self.listener: Emit = lambda event: None
+        self._replace = replace
+        self._remote = remote
+        self._tickets = itertools.count()
+        self._adopt(placed)
+
+    async def prepare(self) -> Machine:
+        machine: Machine = await self._step("prepare")
+        return machine
+
+    async def launch(self, candidate: Candidate, seed: int) -> ServerFacts:
+        facts: ServerFacts = await self._step("launch", candidate, seed)
+        return facts
+
+    async def measure(self, run: Run, seed: int, give_up: Backlog | None = None) -> Measurement:
+        if self._remote:
+            run = relocate(run, {path: await self._send(path) for path in local_files(run)})
+        measurement: Measurement = await self._step("measure", run, seed, give_up)
+        return measurement
+
+    async def complete(self, prompts: list[str], max_tokens: int) -> list[Completion]:
+        completions: list[Completion] = await self._step("complete", prompts, max_tokens)
+        return completions
+
+    async def evaluate(self) -> Evaluation:
+        evaluation: Evaluation = await self._step("evaluate")
+        return evaluation
+
+    async def stop(self) -> None:
+        try:
+            await self._step("stop")
+        except StepFailed as error:
+            if error.failure.kind is not FailureKind.WORKER_LOST:
+                raise
+
+    async def revive(self) -> bool:
+        ray.kill(self.actor)
+        placed = await asyncio.to_thread(self._replace, self.slot)
+        if placed is not None:
+            self._adopt(placed)
+        return placed is not None
+
+    def _adopt(self, placed: Placed) -> None:
+        self.actor, self.slot = placed.actor, placed.slot
+        self._poll: Any = None
+        self._outcomes: dict[int, Outcome] = {}
+        self._sent: dict[str, str] = {}
+
+    async def _step(self, step: str, *arguments: object) -> Any:
+        ticket, actor = next(self._tickets), self.actor
+        begun = actor.begin.remote(ticket, step, arguments)
+        await self._listen(begun)
+        while ticket not in self._outcomes:
+            if actor is not self.actor:
+                raise self._lost("it was replaced")
+            await self._listen()
+        outcome = self._outcomes.pop(ticket)
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome.value
+
+    async def _listen(self, after: Any = None) -> None:
+        """Pass on one batch of news. Steps that overlap share the call, and the first to wake
+        delivers it, so the order holds and a cancelled step loses nothing."""
+        if self._poll is None:
+            self._poll = self.actor.news.remote()
+        poll = self._poll
+        try:
+            if after is not None:
+                await self._get(after)
+            news: News = await self._get(poll)
+        except StepFailed:
+            self._poll = None if self._poll is poll else self._poll
+            raise
+        if self._poll is poll:
+            self._poll = None
+            for item in news:
+                if isinstance(item, Outcome):
+                    self._outcomes[item.ticket] = item
+                else:
+                    self.listener(item)
+
+    async def _send(self, path: str) -> str:
+        """The worker's path to the content of `path`, which is sent once if it lacks it."""
+        if path not in self._sent:
+            digest = await asyncio.to_thread(digest_of, path)
+            there = await self._get(self.actor.find_file.remote(path, digest))
+            with Path(path).open("rb") as file:
+                while there is None:
+                    chunk = await asyncio.to_thread(file.read, _CHUNK_BYTES)
+                    last = len(chunk) < _CHUNK_BYTES
+                    copy = await self._get(
+                        self.actor.receive_file.remote(path, digest, chunk, last)
+                    )
+                    there = copy if last else None
+            self._sent[path] = there
+        return self._sent[path]
+
+    async def _get(self, reference: Any) -> Any:
+        try:
+            return await reference
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, OSError):
+                raise StepFailed(FailureKind.BROKEN_MACHINE, str(error.cause)) from None
+            raise
+        except ray.exceptions.RayError as error:
+            node_died = "node has died" in str(error) or "node was terminated" in str(error)
+            cause = "its node is gone" if node_died else "its process died or cannot be reached"
+            raise self._lost(cause) from None
+
+    def _lost(self, cause: str) -> StepFailed:
+        place = f" on {self.slot.node}" if self.slot.node else ""
+        return StepFailed(FailureKind.WORKER_LOST, f"{self.slot.name}{place} was lost: {cause}")

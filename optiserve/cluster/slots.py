@@ -1,0 +1,221 @@
+"""Cutting a machine into workers: GPUs, cores and ports that no two of them share."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from optiserve.config.execution import DeclaredWorker
+from optiserve.config.gpu_fit import check_gpu_fit, gpu_counts
+from optiserve.config.study import StudyConfig
+from optiserve.gpus.nvml import match_gpu
+from optiserve.records.errors import InputError
+from optiserve.records.machine import Gpu, Slot
+
+_PORTS_PER_WORKER = 32
+_INTERNAL_PORTS = range(20000, 32768, 64)
+"""Blocks below the ports that Linux hands to outgoing connections, and above Ray's."""
+_DRIVER_GIB = 2.0
+"""More than the driver and a desktop take from a card that runs nothing else."""
+
+Share = tuple[str, tuple[str, ...]]
+"""A worker's name and its devices."""
+
+
+def local_slots(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[Slot], list[str]]:
+    """This machine's workers, and notices for the user. A cluster's come from the cluster.
+
+    `gpus` are the visible ones. Raises `InputError` if a trial would fit no worker.
+    """
+    execution, simulated = config.execution, config.engine.kind != "vllm"
+    if execution.mode == "cluster" and not simulated:
+        return [], []
+    declared = execution.gpu_allocation.workers if execution.mode != "sequential" else ()
+    notices: list[str] = []
+    if declared:
+        notices = [] if simulated else _check_declared(config, declared, gpus)
+        shares = [(worker.name, worker.devices) for worker in declared]
+    elif simulated:
+        shares, notices = _cut(config, [str(index) for index in range(config.engine.count)])
+    elif gpus:
+        devices, left_out = _usable(config, gpus)
+        shares, notices = _cut(config, devices)
+        notices = left_out + notices
+    elif execution.mode == "sequential":
+        shares = [("worker-0", ())]
+    else:
+        count = execution.max_parallel_trials or 1
+        size = execution.gpu_allocation.gpus_per_trial or max(gpu_counts(config))
+        shares, _ = _cut(config, [str(index) for index in range(count * size)])
+        notices = [f"No GPU was found, so the devices of {count} worker(s) are only labels."]
+    several = len(shares) > 1
+    cores = usable_cores() if several and not simulated else ()
+    total, slots = sum(len(devices) for _, devices in shares), []
+    for index, (name, devices) in enumerate(shares):
+        first = sum(len(earlier) for _, earlier in shares[:index])
+        slots.append(
+            Slot(
+                name=name,
+                devices=devices,
+                ports=http_ports(config, index, len(shares)),
+                internal_port=internal_port(config, index) if several else None,
+                cores=share_of(cores, range(first, first + len(devices)), total),
+            )
+        )
+    return slots, notices
+
+
+def worker_size(config: StudyConfig, available: int, worker: str) -> tuple[int, list[str]]:
+    """GPUs for each worker, where `worker` could have at most `available`; and notices."""
+    size = config.execution.gpu_allocation.gpus_per_trial
+    if size is None or config.execution.mode == "sequential":
+        notices = check_gpu_fit(config, available, worker)
+        return max((n for n in gpu_counts(config) if n <= available), default=1), notices
+    if size > available:
+        raise InputError(
+            f"{config.where('execution.gpu_allocation.gpus_per_trial')}: a trial is to have {size} "
+            f"GPUs, but {worker} has {available}.\nLower gpus_per_trial, or free more GPUs."
+        )
+    return size, check_gpu_fit(config, size, "by gpus_per_trial")
+
+
+def card_name(gpu: Gpu) -> str:
+    """Equal for cards whose results may be ranked together."""
+    return f"{gpu.name} ({gpu.memory_total_gib:.0f} GiB)"
+
+
+def http_ports(config: StudyConfig, index: int, workers: int) -> tuple[int, ...]:
+    """Worker `index` has every `workers`th port of the range, beginning with its own."""
+    ports = config.execution.ports
+    if ports is None:
+        return ()
+    if ports.max - ports.min + 1 < workers:
+        raise InputError(
+            f"{config.where('execution.ports')}: there are {workers} workers, and each needs a "
+            "port.\nWiden the range, or remove it to let the system choose."
+        )
+    return tuple(range(ports.min + index, ports.max + 1, workers)[:_PORTS_PER_WORKER])
+
+
+def internal_port(config: StudyConfig, index: int) -> int:
+    """vLLM counts up from it. By our process id, so that two studies seldom begin at one port."""
+    if (own := config.env.get("VLLM_PORT", "")).isdecimal():
+        return int(own) + index * _INTERNAL_PORTS.step
+    return _INTERNAL_PORTS[(os.getpid() * 8 + index) % len(_INTERNAL_PORTS)]
+
+
+def usable_cores() -> tuple[int, ...]:
+    """This process's CPUs by socket and core, so that a run of them holds whole cores."""
+
+    def place(cpu: int) -> tuple[int, ...]:
+        topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+        with contextlib.suppress(OSError, ValueError):
+            names = ("physical_package_id", "core_id")
+            return (*(int((topology / name).read_text()) for name in names), cpu)
+        return (0, cpu, cpu)
+
+    return tuple(sorted(os.sched_getaffinity(0), key=place)) if sys.platform == "linux" else ()
+
+
+def share_of(cores: Sequence[int], positions: Sequence[int], gpus: int) -> tuple[int, ...]:
+    """The cores that go with the GPUs at `positions` among `gpus`: as many for each GPU."""
+    if not cores or not positions:
+        return ()
+    each = len(cores) // gpus
+    if each == 0:
+        return tuple(sorted({cores[position * len(cores) // gpus] for position in positions}))
+    # An even number, so that no core's two threads go to different workers.
+    each -= each % 2 if each > 1 else 0
+    return tuple(sorted(c for p in positions for c in cores[p * each : (p + 1) * each]))
+
+
+def _cut(config: StudyConfig, devices: Sequence[str]) -> tuple[list[Share], list[str]]:
+    execution = config.execution
+    size, notices = worker_size(config, len(devices), "this machine")
+    possible = len(devices) // size
+    wanted = 1 if execution.mode == "sequential" else execution.max_parallel_trials or possible
+    count = min(possible, wanted)
+    if execution.mode == "sequential" and possible > 1:
+        notices.append(
+            f"{len(devices) - size} of {len(devices)} GPUs stay idle. With `execution: {{mode: "
+            f"local_parallel}}`, {possible} trials would run at once."
+        )
+    elif count < wanted:
+        notices.append(f"There are GPUs for {count} trials at once, not {wanted}.")
+    return [
+        (f"worker-{i}", tuple(devices[i * size : (i + 1) * size])) for i in range(count)
+    ], notices
+
+
+def _usable(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[str], list[str]]:
+    """The largest set of like cards that are free, and why the others are left out."""
+    if (listed := config.env.get("CUDA_VISIBLE_DEVICES")) is not None:
+        named = [name.strip() for name in listed.split(",")]
+        for name in named:
+            _find(name, gpus, config.where("env.CUDA_VISIBLE_DEVICES"))
+        return named, []
+    notices = []
+    free = [gpu for gpu in gpus if not _busy(gpu)]
+    if len(free) < min(gpu_counts(config)) and config.execution.mode == "sequential":
+        # A study may be meant to run beside a tenant; its launches then say so.
+        free = sorted(gpus, key=lambda gpu: -gpu.memory_free_gib)[: max(gpu_counts(config))]
+    if not free:
+        raise InputError(
+            f"Every visible GPU is in use ({_listed(gpus)}).\nFree some, or name the ones to "
+            "share in execution.gpu_allocation.workers."
+        )
+    if busy := [gpu for gpu in gpus if gpu not in free and _busy(gpu)]:
+        notices.append(f"Left out, because they are in use: {_listed(busy)}.")
+    kinds = [[gpu for gpu in free if card_name(gpu) == card_name(each)] for each in free]
+    alike = max(kinds, key=lambda kind: (len(kind), kind[0].memory_total_gib))
+    if unlike := [gpu for gpu in free if gpu not in alike]:
+        notices.append(
+            f"Left out, because results on unlike cards cannot be ranked together: "
+            f"{_listed(unlike)}. CUDA_VISIBLE_DEVICES chooses the cards."
+        )
+    return [gpu.uuid if gpu.uuid.startswith("MIG-") else str(gpu.index) for gpu in alike], notices
+
+
+def _check_declared(
+    config: StudyConfig, workers: Sequence[DeclaredWorker], gpus: Sequence[Gpu]
+) -> list[str]:
+    if not gpus:
+        return ["No GPU was found, so the workers' devices are only labels."]
+    owners: dict[Gpu, str] = {}
+    for index, worker in enumerate(workers):
+        where = config.where(f"execution.gpu_allocation.workers.{index}.devices")
+        for device in worker.devices:
+            gpu = _find(device, gpus, where)
+            if gpu in owners:
+                raise InputError(
+                    f"{where}: {device} is GPU {gpu.index}, which {owners[gpu]} has already.\n"
+                    "Give each worker GPUs of its own."
+                )
+            first = next(iter(owners), gpu)
+            if card_name(gpu) != card_name(first):
+                raise InputError(
+                    f"{where}: results on unlike cards cannot be ranked together: "
+                    f"{_listed([first, gpu])}.\nRun one study for each kind of card."
+                )
+            owners[gpu] = worker.name
+    busy = [gpu for gpu in owners if _busy(gpu)]
+    return [f"In use by another process, which disturbs timings: {_listed(busy)}."] * bool(busy)
+
+
+def _find(device: str, gpus: Sequence[Gpu], where: str) -> Gpu:
+    if (gpu := match_gpu(device, gpus)) is None:
+        raise InputError(
+            f"{where}: there is no visible GPU {device}; there are {_listed(gpus)}.\nUse the "
+            "indices of `nvidia-smi`, among those that CUDA_VISIBLE_DEVICES leaves."
+        )
+    return gpu
+
+
+def _busy(gpu: Gpu) -> bool:
+    # A container sees the memory that other containers hold, but not their processes.
+    return gpu.tenants > 0 or gpu.memory_total_gib - gpu.memory_free_gib > _DRIVER_GIB
+
+
+def _listed(gpus: Sequence[Gpu]) -> str:
+    return ", ".join(f"GPU {gpu.index}, {card_name(gpu)}" for gpu in gpus)

@@ -1,0 +1,155 @@
+"""Our own few requests to a running server. Load comes from the load generators."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from optiserve.records.measurement import Completion
+
+_TIMEOUT = 10.0
+_TOP_LOGPROBS = 5
+# vLLM's page has hundreds of histogram lines, and parsing them all would cost the server its CPU.
+_WANTED = (
+    *("vllm:num_requests_", "vllm:num_preemptions", "vllm:prefix_cache_", "vllm:cache_config"),
+    *("vllm:kv_cache_usage", "vllm:gpu_cache_usage"),
+    *("vllm:prompt_tokens_total", "vllm:generation_tokens_total"),
+)
+
+
+class NoAnswer(Exception):
+    """A request failed. The message says how."""
+
+
+class Refused(NoAnswer):
+    """The server works, but turned the request down."""
+
+
+@dataclass(frozen=True)
+class ServerState:
+    """One reading of `/metrics`, over all data-parallel engines."""
+
+    running: int
+    waiting: int
+    kv_usage: float
+    preemptions: int
+    prefix_hits: int
+    prefix_queries: int
+    tokens: int
+    """Prompt and output tokens so far."""
+    cache_config: dict[str, str]
+
+    @property
+    def in_flight(self) -> int:
+        return self.running + self.waiting
+
+
+class Client:
+    """Safe from any thread. It keeps no connection, so none can go stale between calls."""
+
+    def __init__(self, base_url: str, model: str, api_key: str | None, health_path: str) -> None:
+        self._model = model
+        self._health_path = health_path
+        self._http = httpx.Client(
+            base_url=base_url,
+            headers={"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
+            timeout=_TIMEOUT,
+            limits=httpx.Limits(max_keepalive_connections=0),
+            # The server is our own child: no proxy leads to it, and no certificate names it.
+            trust_env=False,
+            verify=False,
+        )
+
+    def health(self) -> bool | None:
+        """None if it is too busy to say."""
+        try:
+            return self._http.get(self._health_path).is_success
+        except httpx.TimeoutException:
+            return None
+        except httpx.HTTPError:
+            return False
+
+    def state(self, timeout: float = _TIMEOUT) -> ServerState | None:
+        """None if there is no answer, or no engine metrics in it (`disable-log-stats`)."""
+        try:
+            return parse_state(self._http.get("/metrics", timeout=timeout).text)
+        except (httpx.HTTPError, ValueError):
+            return None
+
+    def context_length(self) -> int | None:
+        try:
+            return int(self._http.get("/v1/models").json()["data"][0]["max_model_len"])
+        except (httpx.HTTPError, ValueError, LookupError, TypeError):
+            return None
+
+    def reset_prefix_cache(self) -> bool | None:
+        """Whether the cache is empty now; None if the server has no such route."""
+        try:
+            reply = self._http.post("/reset_prefix_cache")
+            if reply.is_client_error:
+                return None
+            # Older releases answer with no body.
+            return reply.is_success and (not reply.content or reply.json()["success"] is True)
+        except (httpx.HTTPError, ValueError, LookupError, TypeError):
+            return False
+
+    def generate(self, prompt: str, tokens: int, timeout: float) -> None:
+        """Have the server generate, with its own sampling settings, or raise `NoAnswer`."""
+        reply = self._post(timeout, prompt=prompt, max_tokens=tokens, ignore_eos=True)
+        if not (reply.get("usage") or {}).get("completion_tokens"):
+            raise NoAnswer("its answer held no token")
+
+    def complete(self, prompt: str, max_tokens: int, timeout: float) -> Completion:
+        reply = self._post(
+            timeout, prompt=prompt, max_tokens=max_tokens, temperature=0, logprobs=_TOP_LOGPROBS
+        )
+        choice = reply["choices"][0]
+        logprobs = choice.get("logprobs") or {}
+        return Completion(
+            text=choice["text"],
+            tokens=logprobs.get("tokens") or [],
+            top_logprobs=[top or {} for top in logprobs.get("top_logprobs") or []],
+        )
+
+    def _post(self, timeout: float, **body: object) -> Any:
+        try:
+            reply = self._http.post(
+                "/v1/completions", json={"model": self._model, **body}, timeout=timeout
+            )
+            if reply.is_success:
+                return reply.json()
+        except httpx.TimeoutException:
+            raise NoAnswer(f"no answer came in {timeout:.0f} s") from None
+        except (httpx.HTTPError, ValueError) as error:
+            raise NoAnswer(f"the request failed: {error}") from None
+        kind = Refused if reply.is_client_error else NoAnswer
+        raise kind(f"it answered {reply.status_code}: {' '.join(reply.text.split())[:300]}")
+
+
+def parse_state(page: str) -> ServerState | None:
+    values: dict[str, list[float]] = defaultdict(list)
+    cache_config: dict[str, str] = {}
+    wanted = "\n".join(line for line in page.splitlines() if line.startswith(_WANTED))
+    for family in text_string_to_metric_families(wanted):
+        for sample in family.samples:
+            values[sample.name.removeprefix("vllm:")].append(sample.value)
+            if sample.name == "vllm:cache_config_info":
+                cache_config = sample.labels
+    if "num_requests_running" not in values:
+        return None
+
+    def total(*names: str) -> int:
+        return round(sum(sum(values[name]) for name in names))
+
+    return ServerState(
+        running=total("num_requests_running"),
+        waiting=total("num_requests_waiting"),
+        kv_usage=max(values["kv_cache_usage_perc"] or values["gpu_cache_usage_perc"], default=0.0),
+        preemptions=total("num_preemptions_total"),
+        prefix_hits=total("prefix_cache_hits_total"),
+        prefix_queries=total("prefix_cache_queries_total"),
+        tokens=total("prompt_tokens_total", "generation_tokens_total"),
+        cache_config=cache_config,
+    )

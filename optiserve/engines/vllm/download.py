@@ -1,0 +1,117 @@
+"""The program that puts one Hub repository in the cache: `download.py ORDER`, an `Order` as JSON.
+
+It is a program because the Hub library reads the user's environment once, on import, and because
+a download must end with the study. Its last line is `RESULT` and a JSON object: `folder`, or else
+`error` and whether that is `lasting`.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Collection
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import TypedDict
+
+RESULT = "optiserve-download: "
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py")
+_MISTRAL = "consolidated*.safetensors"
+_WEIGHTS = {
+    "auto": (_MISTRAL, "*.safetensors", "*.bin", "*.pt"),
+    "mistral": (_MISTRAL,),
+    "pt": ("*.pt",),
+    "npcache": ("*.bin",),
+    "dummy": (),
+}
+_TRAINING_STATE = ("training_args.bin", "optimizer.*", "scheduler.pt", "scaler.pt")
+
+
+class Order(TypedDict):
+    repository: str
+    revision: str | None
+    cache_dir: str | None
+    load_format: str
+    """As vLLM's flag. With `dummy`, only the configuration and the tokenizer are wanted."""
+
+
+def weight_files(names: Collection[str], load_format: str, read: Callable[[str], str]) -> list[str]:
+    """The weights that vLLM would load from a repository with these files: one format only."""
+    for pattern in _WEIGHTS.get(load_format, _WEIGHTS["auto"][1:]):
+        found = [
+            name
+            for name in names
+            if "/" not in name
+            and fnmatch(name, pattern)
+            and not any(fnmatch(name, other) for other in _TRAINING_STATE)
+        ]
+        if found:
+            index = {
+                _MISTRAL: "consolidated.safetensors.index.json",
+                "*.safetensors": "model.safetensors.index.json",
+                "*.bin": "pytorch_model.bin.index.json",
+            }.get(pattern, "")
+            if index in names:
+                return sorted(set(json.loads(read(index))["weight_map"].values()))
+            return sorted(found)
+    return []
+
+
+def is_whole(folder: Path, load_format: str) -> bool:
+    """Whether a cached snapshot has all that is needed. A planner may have fetched only part."""
+    names = {path.name for path in folder.iterdir() if path.exists()}
+    if load_format == "dummy":
+        return bool(names & {"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"})
+    weights = weight_files(names, load_format, lambda name: (folder / name).read_text())
+    shards = [int(found[1]) for name in weights if (found := re.search(r"-of-(\d+)\.", name))]
+    return len(weights) >= max(shards, default=1) and all((folder / n).exists() for n in weights)
+
+
+def fetch(order: Order) -> str:
+    import huggingface_hub as hub
+
+    repository, revision, cache_dir = order["repository"], order["revision"], order["cache_dir"]
+
+    def snapshot(files: list[str], offline: bool = False) -> Path:
+        return Path(
+            hub.snapshot_download(
+                repository,
+                revision=revision,
+                cache_dir=cache_dir,
+                allow_patterns=files,
+                ignore_patterns="*" if offline else None,
+                local_files_only=offline,
+            )
+        )
+
+    try:
+        folder = snapshot([], offline=True)
+        if is_whole(folder, order["load_format"]):
+            return str(folder)
+    except FileNotFoundError:
+        pass
+    print(f"Downloading {repository}", flush=True)
+    names = hub.list_repo_files(repository, revision=revision)
+    # The weights come last, so that a snapshot that has them has everything.
+    small = [n for n in names if any(fnmatch(n, pattern) for pattern in _SMALL_FILES)]
+    folder = snapshot([n for n in small if "/" not in n or n.endswith((".py", ".jinja"))])
+    if weights := weight_files(names, order["load_format"], lambda n: (folder / n).read_text()):
+        folder = snapshot(weights)
+    return str(folder)
+
+
+def main() -> None:
+    from huggingface_hub import errors
+
+    lasting = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, ValueError)
+    result: dict[str, str | bool]
+    try:
+        result = {"folder": fetch(json.loads(sys.argv[1]))}
+    except Exception as error:
+        # The library passes on the errors of its HTTP client, which differs between releases.
+        message = " ".join(str(error).split())[:400] or type(error).__name__
+        result = {"error": message, "lasting": isinstance(error, lasting)}
+    print(f"\n{RESULT}{json.dumps(result)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,340 @@
+"""The steps of a trial on real vLLM."""
+
+import contextlib
+import importlib.metadata
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from optiserve.config.benchmark import Run
+from optiserve.config.flags import check_flags, gpus_needed, serve_command
+from optiserve.config.secrets import Redactor
+from optiserve.config.study import StudyConfig
+from optiserve.config.timeouts import benchmark_timeout
+from optiserve.engines.vllm import environment as environments
+from optiserve.engines.vllm import ports
+from optiserve.engines.vllm.client import NoAnswer
+from optiserve.engines.vllm.installed import InstalledVllm, fill_in, find_vllm
+from optiserve.engines.vllm.monitor import Monitor
+from optiserve.engines.vllm.server import Launch, Server
+from optiserve.engines.vllm.weights import Weights
+from optiserve.gpus.nvml import find_gpus
+from optiserve.gpus.sampling import FreeMemory
+from optiserve.load.generator import LoadGenerator, Target, load_generator
+from optiserve.load.process import Process
+from optiserve.records.candidate import Candidate, FlagValue
+from optiserve.records.errors import InputError
+from optiserve.records.events import Emit, LogText, Progress
+from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.machine import Gpu, Machine, Slot
+from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
+
+_COMPLETION_SECONDS = 600.0
+_TIMED_OUT = 124
+"""The exit status that `timeout` gives."""
+_EVALUATION_LINES = 20
+_WARM_CACHE = (
+    "The prefix cache cannot be reset between repeats: that needs vLLM's development mode, which "
+    "is only turned on for a server on loopback. Repeats still send different prompts, but a "
+    "shared prefix may meet a warm cache."
+)
+
+
+class VllmEngine:
+    """An `Engine`. `environment` is the user's own, as it was before Ray changed anything."""
+
+    _vllm: InstalledVllm
+    _generator: LoadGenerator
+
+    def __init__(
+        self, config: StudyConfig, slot: Slot, environment: Mapping[str, str], emit: Emit
+    ) -> None:
+        self._config, self._slot, self._user, self._emit = config, slot, environment, emit
+        self._redactor = Redactor.of(config, environment)
+        self._weights = Weights(config.model, self._download)
+        self._memory = FreeMemory()
+        self._machine: Machine | None = None
+        self._cpu_cache_gib: int | None = None
+        self._server: Server | None = None
+        self._gpus: list[Gpu] = []
+        self._caches_prefixes = True
+        self._children: set[Process] = set()
+        # Held while a process starts, so that `stop` cannot miss one.
+        self._starting = threading.Lock()
+        self._stopped = False
+
+    def prepare(self) -> Machine:
+        if self._machine is not None:
+            return self._machine
+        self._stopped = False
+        config, place = self._config, f" on {self._slot.node}" if self._slot.node else ""
+        found = find_vllm(config, self._user)
+        if found is None:
+            program = (config.execution.vllm_command or ["vllm"])[0]
+            raise InputError(
+                f"`{program}` was not found{place}. Install vLLM (`pip install vllm`), put it on "
+                "PATH, or name it in execution.vllm_command."
+            )
+        check_flags(config, found.help)
+        self._vllm = found
+        try:
+            files = self._weights.fetch(config.server, {**self._user, **config.env})
+        except StepFailed as error:
+            raise InputError(
+                f"{config.where('server.model')}: {self._redactor.text(error.failure.message)}\n"
+                "Check the name and the network; a gated model needs HF_TOKEN."
+            ) from None
+        if Path(files.tokenizer).is_absolute() and not Path(files.tokenizer).exists():
+            raise InputError(
+                f"{config.where('server.model')}: {files.tokenizer} does not exist{place}.\n"
+                "Put the folder at that path on every node, or use a Hub id."
+            )
+        if found.version.endswith("+cpu"):
+            self._cpu_cache_gib = environments.cpu_cache_gib(bool(self._slot.cores))
+        command = fill_in(found.command, Slot(f"{self._slot.name}-load"), self._slot.devices, 0)
+        self._generator = load_generator(
+            config, self._client_environment(), command, self._slot.cores
+        )
+        self._machine = Machine(
+            gpus=tuple(find_gpus(self._slot.devices)),
+            physical_cores=psutil.cpu_count(logical=False),
+            versions={"vllm": found.version, "guidellm": importlib.metadata.version("guidellm")},
+        )
+        return self._machine
+
+    def launch(self, candidate: Candidate, seed: int) -> ServerFacts:
+        self.stop()
+        self._stopped = False
+        self.prepare()
+        with self._step(ends_server=True):
+            self._generator.warm()
+            launch, warnings = self._plan(candidate)
+            self._emit(Progress("launching"))
+            with self._starting:
+                self._refuse_if_stopped()
+                server = self._server = Server(
+                    launch, self._config.execution, self._redactor.text, self._log
+                )
+            seconds = server.wait_until_ready(self._config.timeouts.startup)
+            self._emit(Progress("warming up"))
+            server.warm_up()
+            facts = server.facts(seconds, self._redactor.argv(launch.argv), warnings)
+            self._caches_prefixes = facts.prefix_caching is not False
+            return facts
+
+    def measure(self, run: Run, seed: int, give_up: Backlog | None = None) -> Measurement:
+        with self._step() as started:
+            server = self._running()
+            self._emit(Progress("draining"))
+            server.check()
+            server.drain()
+            cold = not self._caches_prefixes or server.reset_prefix_cache()
+            self._emit(Progress("measuring"))
+            timeout = benchmark_timeout(self._config, run)
+            target = replace(server.launch.target, cache_is_reset=cold)
+            monitor = Monitor(server, self._gpus, give_up, self._generator.abandon)
+            try:
+                with monitor:
+                    result = self._generator.run(target, run, seed, timeout, self._emit)
+            except StepFailed as error:
+                server.check()
+                hung = error.failure.kind is FailureKind.CLIENT_HUNG
+                raise (hung and monitor.blame(timeout)) or error from None
+            server.check()
+            if result.abandoned and not monitor.gave_up:
+                raise StepFailed(FailureKind.STALLED, "the server stopped answering under load")
+            return Measurement(
+                levels=result.levels,
+                counters=monitor.counters(),
+                gpu=monitor.gpu(),
+                abandoned=result.abandoned,
+                warnings=[*result.warnings, *([] if cold else [_WARM_CACHE])],
+                files=result.files,
+                seconds=time.monotonic() - started,
+            )
+
+    def complete(self, prompts: list[str], max_tokens: int) -> list[Completion]:
+        with self._step():
+            server = self._running()
+            # One at a time and from a cold cache: batching and cached blocks move the logits.
+            server.drain()
+            server.reset_prefix_cache()
+            completions: list[Completion] = []
+            for prompt in prompts:
+                self._emit(Progress("checking output", len(completions), len(prompts)))
+                try:
+                    completions.append(
+                        server.client.complete(prompt, max_tokens, _COMPLETION_SECONDS)
+                    )
+                except NoAnswer as error:
+                    server.check()
+                    raise StepFailed(
+                        FailureKind.NO_GENERATION,
+                        f"quality prompt {len(completions) + 1} got no completion: {error}",
+                    ) from None
+            return completions
+
+    def evaluate(self) -> Evaluation:
+        with self._step():
+            server, quality = self._running(), self._config.quality
+            target = server.launch.target
+            self._emit(Progress("evaluating"))
+            environment = {
+                **self._client_environment(),
+                "OPTISERVE_BASE_URL": target.base_url,
+                "OPTISERVE_MODEL": target.model,
+                "OPENAI_BASE_URL": f"{target.base_url}/v1",
+                # OpenAI's clients insist on a key, and the user's real one is not for this server.
+                "OPENAI_API_KEY": target.api_key or "none",
+            }
+            try:
+                process, status = self._run(quality.command or (), environment, quality.timeout)
+            except OSError as error:
+                # The same for every finalist, and no reason to lose what they have measured.
+                return Evaluation(127, f"quality.command could not be run: {error}")
+            server.check()
+            lines = process.tail()[-_EVALUATION_LINES:]
+            if status is None:
+                status = _TIMED_OUT
+                lines.append(f"Ended after {quality.timeout:g} s (quality.timeout).")
+            return Evaluation(status, self._redactor.text("\n".join(lines)))
+
+    def stop(self) -> None:
+        with self._starting:
+            self._stopped = True
+            server, children = self._server, list(self._children)
+        for child in children:
+            child.stop()
+        if server is None:
+            return
+        self._generator.abandon()
+        server.stop()
+        held = self._memory.wait(
+            [g.uuid for g in self._gpus], self._config.execution.shutdown_grace
+        )
+        if held:
+            self._log(f"optiserve: the server is gone, but {held}")
+        with self._starting:
+            self._server = None if self._server is server else self._server
+
+    def close(self) -> None:
+        self.stop()
+        if self._machine is not None:
+            self._generator.close()
+
+    def _plan(self, candidate: Candidate) -> tuple[Launch, list[str]]:
+        """Make ready what the server will need, outside its start-up limit."""
+        config, slot = self._config, self._slot
+        settings, study = config.settings(candidate), config.environment(candidate)
+        devices = slot.devices[: gpus_needed(settings)]
+        host = str(settings.get("host") or config.execution.host)
+        environment = environments.server_environment(
+            self._user, study, settings, slot, devices, host
+        )
+        environment.setdefault("VLLM_LOGGING_LEVEL", config.logging.level.upper())
+        files = self._weights.fetch(settings, environment)
+        if files.offline:
+            environment.setdefault("HF_HUB_OFFLINE", "1")
+        warnings = self._claim_gpus(environment.get("CUDA_VISIBLE_DEVICES", ""))
+        if self._cpu_cache_gib and not environments.sizes_cpu_cache(settings, environment):
+            environment["VLLM_CPU_KVCACHE_SPACE"] = str(self._cpu_cache_gib)
+            warnings.append(
+                "vLLM's CPU build wants more memory by default than is free here, so it ran with "
+                f"VLLM_CPU_KVCACHE_SPACE={self._cpu_cache_gib}. Set that under `env` to choose."
+            )
+        if not settings.get("served-model-name") and not Path(config.model).is_absolute():
+            # Offline, vLLM would serve a Hub model under the name of its cache folder.
+            settings["served-model-name"] = config.model
+        wanted = [int(str(settings["port"]))] if settings.get("port") else slot.ports
+        port, address = ports.free_port(host, wanted), ports.reachable_host(host)
+        scheme = "https" if settings.get("ssl-certfile") else "http"
+        target = Target(
+            base_url=f"{scheme}://{f'[{address}]' if ':' in address else address}:{port}",
+            model=_first(settings.get("served-model-name")) or config.model,
+            tokenizer=files.tokenizer,
+            api_key=_first(settings.get("api-key")) or environment.get("VLLM_API_KEY"),
+            trust_remote_code=bool(settings.get("trust-remote-code")),
+        )
+        flags = serve_command(
+            files.model, {**settings, "host": host, "port": port}, self._vllm.help
+        )
+        argv = [*fill_in(self._vllm.command, slot, devices, port), *flags]
+        stop_command = fill_in(config.execution.stop_command or (), slot, devices, port)
+        return Launch(argv, environment, address, port, target, slot.cores, stop_command), warnings
+
+    def _claim_gpus(self, visible: str) -> list[str]:
+        devices = visible.split(",") if visible else []
+        if held := self._memory.wait(devices, self._config.execution.shutdown_grace):
+            raise StepFailed(FailureKind.GPU_BUSY, held)
+        self._gpus = find_gpus(devices)
+        return [
+            f"GPU {gpu.index} is shared with another process, which disturbs timings and leaves "
+            f"{gpu.memory_free_gib:.1f} of {gpu.memory_total_gib:.1f} GiB."
+            for gpu in self._gpus
+            if gpu.tenants
+        ]
+
+    @contextlib.contextmanager
+    def _step(self, ends_server: bool = False) -> Iterator[float]:
+        """Give a failure its duration, and keep secrets out of its message."""
+        started = time.monotonic()
+        try:
+            try:
+                yield started
+            except OSError as error:
+                raise StepFailed(FailureKind.BROKEN_MACHINE, str(error)) from None
+        except StepFailed as error:
+            self._refuse_if_stopped()
+            if ends_server:
+                self.stop()
+            message = self._redactor.text(error.failure.message)
+            raise StepFailed(error.failure.kind, message, time.monotonic() - started) from None
+
+    def _refuse_if_stopped(self) -> None:
+        if self._stopped:
+            raise StepFailed(FailureKind.WORKER_LOST, "the worker was told to stop") from None
+
+    def _running(self) -> Server:
+        if (server := self._server) is None:
+            raise StepFailed(FailureKind.WORKER_LOST, "no server is running")
+        return server
+
+    def _run(
+        self, argv: Sequence[str], environment: Mapping[str, str], timeout: float | None
+    ) -> tuple[Process, int | None]:
+        """Run a program that `stop` can end. The status is None if it ran out of time."""
+
+        def log(line: str) -> None:
+            self._emit(LogText("benchmark", f"{self._redactor.text(line)}\n"))
+
+        with self._starting:
+            self._refuse_if_stopped()
+            process = Process(argv, environment, log, grace=1)
+            self._children.add(process)
+        with process:
+            status = process.wait(timeout)
+        with self._starting:
+            self._children.discard(process)
+        return process, status
+
+    def _download(self, argv: list[str], environment: Mapping[str, str]) -> Process:
+        self._emit(Progress("downloading"))
+        return self._run(argv, {**environments.SILENT, **environment}, None)[0]
+
+    def _client_environment(self) -> dict[str, str]:
+        host = str(self._config.server.get("host") or self._config.execution.host)
+        user = {**self._user, **self._config.env}
+        return environments.client_environment(user, ports.reachable_host(host))
+
+    def _log(self, line: str) -> None:
+        self._emit(LogText("server", f"{line}\n"))
+
+
+def _first(value: FlagValue) -> str | None:
+    """Of a flag that takes one value or several."""
+    values = value if isinstance(value, list) else [value]
+    return None if not values or values[0] is None else str(values[0])

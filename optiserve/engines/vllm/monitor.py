@@ -1,0 +1,133 @@
+"""Watches a server and its GPUs while a load generator runs."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+from typing import Self
+
+from optiserve.engines.vllm.client import NoAnswer, ServerState
+from optiserve.engines.vllm.server import Server
+from optiserve.gpus.nvml import Reading, gpu_meter
+from optiserve.gpus.sampling import gpu_usage
+from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.machine import Gpu
+from optiserve.records.measurement import Backlog, GpuUsage, ServerCounters
+
+_QUICK_SECONDS = 0.1
+_SLOW_SECONDS = 0.5
+"""Each look costs the API server some CPU, so only a load's first seconds get quick ones."""
+_QUICK_SAMPLES = 20
+_SCRAPE_SECONDS = 2.0
+_RECENT_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class _Sample:
+    moment: float
+    state: ServerState | None
+    readings: list[Reading]
+
+
+class Monitor:
+    """Samples for as long as it is entered. Calls `abandon` if the load has become pointless."""
+
+    def __init__(
+        self,
+        server: Server,
+        gpus: Sequence[Gpu],
+        give_up: Backlog | None,
+        abandon: Callable[[], None],
+    ) -> None:
+        self.gave_up = False
+        self._server = server
+        self._gpus = gpus
+        self._give_up = give_up
+        self._abandon = abandon
+        self._samples: list[_Sample] = []
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._before = self._server.client.state()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def counters(self) -> ServerCounters | None:
+        before, after = self._before, self._server.client.state()
+        if before is None or after is None:
+            return None
+        states = [sample.state for sample in self._under_load() if sample.state] or [after]
+        return ServerCounters(
+            preemptions=after.preemptions - before.preemptions,
+            prefix_hits=after.prefix_hits - before.prefix_hits,
+            prefix_queries=after.prefix_queries - before.prefix_queries,
+            running_mean=self._mean(lambda state: state.running),
+            running_peak=max(state.running for state in states),
+            waiting_mean=self._mean(lambda state: state.waiting),
+            waiting_peak=max(state.waiting for state in states),
+            kv_usage_peak=max(state.kv_usage for state in states),
+        )
+
+    def gpu(self) -> GpuUsage | None:
+        return gpu_usage([(sample.moment, sample.readings) for sample in self._under_load()])
+
+    def blame(self, timeout: float) -> StepFailed | None:
+        """After the load ran out of time: the server's fault, or None if it is the client's."""
+        window = min(_RECENT_SECONDS, timeout / 2)
+        since = self._samples[0].moment + timeout - window if self._samples else 0.0
+        recent = [s.state for s in self._samples if s.state and s.moment >= since]
+        working = len({state.tokens for state in recent}) > 1
+        if working or (not recent and self._server.last_request > since):
+            return StepFailed(
+                FailureKind.STALLED,
+                f"the server was still working through the load after {timeout:g} s; raise "
+                "timeouts.benchmark to measure settings that are this slow",
+            )
+        if stuck := min((state.in_flight for state in recent[:2]), default=0):
+            return StepFailed(
+                FailureKind.STALLED,
+                f"the server held {stuck} requests and made no token in the last {window:g} s",
+            )
+        try:
+            self._server.client.generate("Hello", 1, max(window, 2.0))
+        except NoAnswer as error:
+            return StepFailed(FailureKind.STALLED, f"the server stopped generating: {error}")
+        return None
+
+    def _watch(self) -> None:
+        client = self._server.client
+        busy = unhealthy = 0
+        with gpu_meter(self._gpus) as read:
+            while not self._done.is_set():
+                state = client.state(_SCRAPE_SECONDS) if self._before else None
+                last = self._samples[-1].state if self._samples else None
+                self._samples.append(_Sample(time.monotonic(), state, read()))
+                if state and self._give_up and self._give_up.exceeded(state.running, state.waiting):
+                    self.gave_up = True
+                # While tokens come, the engine is alive.
+                moving = state is not None and last is not None and state.tokens != last.tokens
+                unhealthy = unhealthy + 1 if not moving and client.health() is False else 0
+                if self.gave_up or self._server.exited or unhealthy > 1:
+                    self._abandon()
+                busy += bool(busy or state is None or state.in_flight)
+                self._done.wait(_QUICK_SECONDS if busy < _QUICK_SAMPLES else _SLOW_SECONDS)
+
+    def _under_load(self) -> list[_Sample]:
+        """The samples without the time that the client took to start and to write its report."""
+        busy = [i for i, s in enumerate(self._samples) if s.state and s.state.in_flight]
+        return self._samples[busy[0] : busy[-1] + 1] if busy else self._samples
+
+    def _mean(self, gauge: Callable[[ServerState], int]) -> float:
+        """Over time, since samples are not evenly spaced."""
+        points = [(s.moment, gauge(s.state)) for s in self._under_load() if s.state]
+        if len(points) < 2:
+            return float(points[0][1]) if points else 0.0
+        spans = list(pairwise(points))
+        return fmean([(a[1] + b[1]) / 2 for a, b in spans], [b[0] - a[0] for a, b in spans])

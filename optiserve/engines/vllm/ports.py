@@ -1,0 +1,68 @@
+"""A server's address: finding a free port, and knowing who listens on it."""
+
+import contextlib
+import errno
+import ipaddress
+import socket
+from collections.abc import Iterable, Sequence
+
+import psutil
+
+from optiserve.records.failure import FailureKind, StepFailed
+
+_EVERY_INTERFACE = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def reachable_host(host: str) -> str:
+    """Where to send requests for a server that listens on `host`."""
+    return _EVERY_INTERFACE.get(host, host)
+
+
+def free_port(host: str, ports: Sequence[int]) -> int:
+    """The first of `ports` that can be bound; with none given, one of the system's choice."""
+    for port in ports or [0]:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            with socket.socket(family) as probe:
+                # As vLLM does, so that the closed connections of the last trial do not count.
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((host, port))
+                return int(probe.getsockname()[1])
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise StepFailed(
+                    FailureKind.BROKEN_MACHINE,
+                    f"cannot listen on {host}, port {port} ({error.strerror}); check "
+                    "execution.host and the port",
+                ) from None
+    named = ", ".join(map(str, ports[:5])) + (" and the rest" if len(ports) > 5 else "")
+    raise StepFailed(
+        FailureKind.PORT_IN_USE,
+        f"another program has port {named} on {host}; free it, or give others in server.port "
+        "or execution.ports",
+    )
+
+
+def accepts(host: str, port: int) -> bool:
+    """Whether anything listens there. It is sent nothing."""
+    try:
+        socket.create_connection((host, port), timeout=1).close()
+    except OSError:
+        return False
+    return True
+
+
+def listens(pids: Iterable[int], port: int) -> bool:
+    """Whether one of these processes holds the listening socket."""
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            sockets = psutil.Process(pid).net_connections("tcp")
+            if any(s.status == psutil.CONN_LISTEN and s.laddr[1:] == (port,) for s in sockets):
+                return True
+    return False

@@ -1,0 +1,227 @@
+"""One launch of `vllm serve`, from its start to the end of its last process."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from optiserve.config.execution import Execution
+from optiserve.engines.vllm import ports
+from optiserve.engines.vllm.client import Client, NoAnswer, Refused
+from optiserve.engines.vllm.log import ServerLog
+from optiserve.load.generator import Target
+from optiserve.load.process import Process
+from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.measurement import ServerFacts
+
+_POLL_SECONDS = 0.05
+_PROBE_SECONDS = 120.0
+"""A first request may have kernels to compile."""
+_ORPHAN_GRACE = 3.0
+_WARM_UP_PROMPTS = ("One, two, three,", "Monday, Tuesday and", "The capital of France is")
+_WARM_UP_TOKENS = 4
+_OUR_POLLING = re.compile(r'"GET /(metrics|health) HTTP/[\d.]+" 200')
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that differs from one server to the next."""
+
+    argv: list[str]
+    environment: Mapping[str, str]
+    host: str
+    """Where to reach it."""
+    port: int
+    target: Target
+    cores: Sequence[int]
+    stop_command: list[str]
+
+
+class Server:
+    """Starts at once. Whatever finds it dead raises `StepFailed` with the line that caused it."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        execution: Execution,
+        redact: Callable[[str], str],
+        on_line: Callable[[str], None],
+    ) -> None:
+        self.launch = launch
+        target = launch.target
+        self.client = Client(target.base_url, target.model, target.api_key, execution.health_path)
+        self.last_request = 0.0
+        """When its log last showed a request, on the monotonic clock."""
+        self._execution = execution
+        self._redact, self._on_line = redact, on_line
+        self._log = ServerLog()
+        self._stopped = False
+        self._started = time.monotonic()
+        self._process = Process(
+            launch.argv,
+            launch.environment,
+            self._read,
+            grace=execution.shutdown_grace,
+            cores=launch.cores,
+            stop_command=launch.stop_command,
+        )
+        threading.Thread(target=self._end_orphans, daemon=True).start()
+
+    @property
+    def exited(self) -> bool:
+        return self._stopped or self._process.poll() is not None
+
+    def wait_until_ready(self, limit: float) -> float:
+        """Return the seconds from the launch to its first token."""
+        deadline = self._started + limit
+        self._wait_for_port(deadline, limit)
+        while not self.client.health():
+            self._pause(deadline, f"{self._execution.health_path} did not answer 200", limit)
+        patience = min(_PROBE_SECONDS, max(deadline - time.monotonic(), 2.0))
+        try:
+            self.client.generate("Hello", 1, patience)
+        except NoAnswer as error:
+            self.check()
+            raise StepFailed(
+                FailureKind.NO_GENERATION,
+                f"the server is healthy but gave no token to a one-token request: {error}",
+            ) from None
+        self._log.mark_healthy()
+        return time.monotonic() - self._started
+
+    def warm_up(self) -> None:
+        """Send a small batch, so that no scored request pays for what is set up on first use."""
+
+        def send(prompt: str) -> None:
+            self.client.generate(prompt, _WARM_UP_TOKENS, _PROBE_SECONDS)
+
+        try:
+            with ThreadPoolExecutor(len(_WARM_UP_PROMPTS)) as pool:
+                list(pool.map(send, _WARM_UP_PROMPTS))
+        except Refused:
+            return
+        except NoAnswer as error:
+            self.check()
+            raise StepFailed(FailureKind.NO_GENERATION, f"while warming up, {error}") from None
+
+    def facts(self, seconds: float, command: list[str], warnings: list[str]) -> ServerFacts:
+        """From `/metrics` where it has them, since a quiet log level hides the start-up lines."""
+        state = self.client.state()
+        cache = state.cache_config if state else {}
+        logged = self._log.figures
+
+        def whole(label: str, figure: str = "") -> int | None:
+            if cache.get(label, "").isdecimal():
+                return int(cache[label])
+            return int(logged[figure]) if figure in logged else None
+
+        context = self.client.context_length() or whole("", "max_model_len")
+        tokens = whole("kv_cache_size_tokens", "kv_cache_tokens")
+        return ServerFacts(
+            seconds=seconds,
+            command=command,
+            port=self.launch.port,
+            kv_cache_tokens=tokens,
+            kv_cache_gib=logged.get("kv_cache_gib"),
+            weights_gib=logged.get("weights_gib"),
+            max_model_len=context,
+            max_concurrency=logged.get(
+                "max_concurrency", tokens / context if tokens and context else None
+            ),
+            block_size=whole("block_size"),
+            prefix_caching={"True": True, "False": False}.get(
+                cache.get("enable_prefix_caching", "")
+            ),
+            attention_backend=self._log.attention_backend,
+            warnings=warnings,
+        )
+
+    def drain(self) -> None:
+        """Wait until no request is left. A server without metrics cannot say."""
+        grace = self._execution.drain_grace
+        deadline = time.monotonic() + grace
+        while (state := self.client.state()) is not None and state.in_flight:
+            if time.monotonic() > deadline:
+                self.check()
+                raise StepFailed(
+                    FailureKind.STALLED,
+                    f"{state.in_flight} requests were still on the server {grace:g} s after their "
+                    "client left (execution.drain_grace)",
+                )
+            time.sleep(_POLL_SECONDS)
+
+    def reset_prefix_cache(self) -> bool:
+        """Empty the cache; False if the server has no route for that."""
+        deadline = time.monotonic() + self._execution.drain_grace
+        # It refuses while any request holds a block, so this drains a server without metrics too.
+        while (emptied := self.client.reset_prefix_cache()) is False:
+            self.check()
+            if time.monotonic() > deadline:
+                raise StepFailed(
+                    FailureKind.STALLED,
+                    "the server would not reset its prefix cache, so a repeat would meet it warm",
+                )
+            time.sleep(_POLL_SECONDS)
+        return emptied is not None
+
+    def check(self) -> None:
+        """Raise if the server is dead, or answers that its engine is."""
+        # Twice, because one connection may be refused under load.
+        if self.exited or (self.client.health() is False and self.client.health() is False):
+            raise self._death()
+        self._log.mark_healthy()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._process.stop()
+
+    def _wait_for_port(self, deadline: float, limit: float) -> None:
+        """Send nothing until the listener is known to be ours, and not a stranger that got in."""
+        host, port = self.launch.host, self.launch.port
+        while True:
+            taken = ports.accepts(host, port)
+            # A container's socket is outside our tree, but vLLM binds before it says so.
+            if taken and (self._log.listening or ports.listens(self._process.pids(), port)):
+                return
+            if taken and self.launch.stop_command and not self.exited:
+                return
+            if taken and time.monotonic() > deadline:
+                raise StepFailed(FailureKind.PORT_IN_USE, f"another program took port {port}")
+            self._pause(deadline, "it was not listening", limit)
+
+    def _pause(self, deadline: float, problem: str, limit: float) -> None:
+        if self._process.wait(_POLL_SECONDS) is not None or self._stopped:
+            raise self._death()
+        if time.monotonic() > deadline:
+            raise StepFailed(
+                FailureKind.STARTUP_TIMEOUT,
+                f"{problem} after {limit:g} s (timeouts.startup); its last line: "
+                f"{self._log.last_line}",
+            )
+
+    def _death(self) -> StepFailed:
+        if self._stopped:
+            return StepFailed(FailureKind.WORKER_LOST, "the server was stopped")
+        # An API server whose engine has died is about to log why, and exit.
+        status = self._process.wait(_ORPHAN_GRACE)
+        self._process.stop(min(_ORPHAN_GRACE, self._execution.shutdown_grace))
+        failure = self._log.failure(status)
+        if failure.kind is FailureKind.PORT_IN_USE:
+            return StepFailed(failure.kind, f"{failure.message} (HTTP port {self.launch.port})")
+        return StepFailed(failure.kind, failure.message)
+
+    def _end_orphans(self) -> None:
+        """The engine outlives a dead API server, and keeps its GPU and its sockets."""
+        self._process.wait()
+        self._process.stop(min(_ORPHAN_GRACE, self._execution.shutdown_grace))
+
+    def _read(self, line: str) -> None:
+        if _OUR_POLLING.search(line):
+            return
+        if '"POST /v1/' in line:
+            self.last_request = time.monotonic()
+        line = self._redact(line)
+        self._log.read(line)
+        self._on_line(line)

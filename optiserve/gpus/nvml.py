@@ -1,0 +1,136 @@
+"""NVIDIA devices as their driver reports them. With no driver there are none, and no error."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pynvml
+
+from optiserve.records.machine import Gpu
+
+_GIB = 2**30
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One look at one device. None stands for a query that it does not support."""
+
+    memory_used_gib: float | None
+    utilization: float | None
+    """From 0 to 1."""
+    watts: float | None
+    energy_joules: float | None
+    """Since the driver was loaded, for the whole board."""
+
+
+def visible_gpus(environ: Mapping[str, str]) -> list[Gpu]:
+    """The devices that `CUDA_VISIBLE_DEVICES` leaves, in its order; all of them if it is unset."""
+    listed = environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
+        return find_gpus([name.strip() for name in listed.split(",")])
+    with _driver() as loaded:
+        return _boards() if loaded else []
+
+
+def find_gpus(devices: Sequence[str]) -> list[Gpu]:
+    """The devices with these PCI-order indices or UUIDs.
+
+    As in CUDA, a name that fits no device hides itself and every name after it.
+    """
+    found: list[Gpu] = []
+    with _driver() as loaded:
+        boards = _boards() if loaded else []
+        for name in devices if loaded else ():
+            gpu = _mig_slice(name) if name.startswith("MIG-") else match_gpu(name, boards)
+            if gpu is None or gpu.uuid in (seen.uuid for seen in found):
+                break
+            found.append(gpu)
+    return found
+
+
+def match_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu | None:
+    """The one device that an index, a UUID or the start of a UUID names."""
+    if name.isdecimal():
+        matches = [gpu for gpu in gpus if gpu.index == int(name)]
+    else:
+        matches = [gpu for gpu in gpus if name[4:] and gpu.uuid.startswith(name)]
+    return matches[0] if len(matches) == 1 else None
+
+
+@contextlib.contextmanager
+def gpu_meter(gpus: Sequence[Gpu]) -> Iterator[Callable[[], list[Reading]]]:
+    """A function that reads each of `gpus`, cheap enough to call several times a second."""
+    if not gpus:
+        yield list
+        return
+    with _driver() as loaded:
+        handles = [_ask(pynvml.nvmlDeviceGetHandleByUUID, gpu.uuid) for gpu in gpus if loaded]
+        yield lambda: [_read(handle) for handle in handles if handle is not None]
+
+
+@contextlib.contextmanager
+def _driver() -> Iterator[bool]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        _ask(pynvml.nvmlShutdown)
+
+
+def _ask(query: Callable[..., _T], *arguments: object) -> _T | None:
+    """Any query may be unsupported, forbidden in a container, or aimed at a lost device."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _boards() -> list[Gpu]:
+    count = _ask(pynvml.nvmlDeviceGetCount) or 0
+    handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    return [_describe(handle, index) for index, handle in enumerate(handles) if handle is not None]
+
+
+def _mig_slice(uuid: str) -> Gpu | None:
+    handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, uuid)
+    if handle is None:
+        return None
+    board = _ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, handle)
+    index = None if board is None else _ask(pynvml.nvmlDeviceGetIndex, board)
+    return _describe(handle, index or 0)
+
+
+def _describe(handle: Any, index: int) -> Gpu:
+    # A card that shares the host's memory reports none of its own.
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return Gpu(
+        index=index,
+        uuid=_ask(pynvml.nvmlDeviceGetUUID, handle) or str(index),
+        name=_ask(pynvml.nvmlDeviceGetName, handle) or "unknown",
+        memory_total_gib=memory.total / _GIB if memory else 0.0,
+        memory_free_gib=memory.free / _GIB if memory else 0.0,
+        tenants=len(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
+        nvlink=any(
+            _ask(pynvml.nvmlDeviceGetNvLinkState, handle, link)
+            for link in range(pynvml.NVML_NVLINK_MAX_LINKS)
+        ),
+    )
+
+
+def _read(handle: Any) -> Reading:
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, handle)
+    millijoules = _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
+    return Reading(
+        memory_used_gib=None if memory is None else memory.used / _GIB,
+        utilization=None if rates is None else rates.gpu / 100,
+        watts=None if milliwatts is None else milliwatts / 1000,
+        energy_joules=None if millijoules is None else millijoules / 1000,
+    )
