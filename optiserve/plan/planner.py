@@ -1,7 +1,7 @@
 """Will these settings start, and how large will the KV cache be?"""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from optiserve.gpus.catalogue import CARDS, find_card
@@ -59,11 +59,12 @@ class Planner:
             return None
         machine = machine or Machine()
         hardware = Hardware.of_machine(machine)
+        version = machine.versions.get("vllm", "")
         if simulated:
             hardware = Hardware(find_card(str(config.engine.gpu)), config.engine.count)
         try:
             shape = read_model(config.model, config.server, simulated=simulated)
-            return cls(shape, hardware, machine.versions.get("vllm"))
+            return cls(shape, hardware, version if version[:1].isdigit() else None)
         except InputError:
             return None
 
@@ -82,7 +83,10 @@ class Planner:
 
     def longest_context(self, settings: Settings, env: Mapping[str, str] | None = None) -> int:
         """The longest context, up to the model's own, that fits even a launch that compiles."""
-        return self._fit(self.args(settings, env)).longest_context(cautious=True)
+        args = self.args(settings, env)
+        if args.pipeline_parallel > len(self.shape.layers):
+            return 0
+        return self._fit(args).longest_context(cautious=True)
 
     def refusal(
         self, settings: Settings, env: Mapping[str, str], workloads: "Iterable[Workload]" = ()

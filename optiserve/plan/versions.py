@@ -17,6 +17,8 @@ RUNNER_V2: Version = (0, 25)
 """The second model runner, whose profiling run samples without penalties or filters."""
 LARGE_CARD_BUDGET: Version = (0, 28)
 """Cards of 160 GiB and more get their own default token budget."""
+NAMED_FP8: Version = (0, 32)
+"""Quantizing to FP8 while loading is called `fp8_per_tensor`."""
 EXTENSIBLE_CACHE: Version = (0, 35)
 """The cache is sized after warm-up from all free memory, in blocks of 64 tokens."""
 NEWEST: Version = (0, 35)

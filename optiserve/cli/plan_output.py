@@ -1,0 +1,170 @@
+"""The answer of `optiserve plan` as text or as JSON."""
+
+import json
+from collections.abc import Iterator
+
+import typer
+
+from optiserve.cli.plan_answer import Answer
+from optiserve.config.secrets import redact_settings
+from optiserve.plan.assessment import Assessment
+from optiserve.plan.engine_args import GIB
+from optiserve.plan.fit import Plan
+from optiserve.plan.planner import Planner
+from optiserve.plan.resolve import TEXT_ONLY
+from optiserve.plan.step_time import ridge_point
+from optiserve.records.candidate import FlagValue
+from optiserve.records.measurement import ServerFacts
+
+_FIGURES = {
+    "weights_gib": "weights, GiB",
+    "kv_cache_gib": "KV cache, GiB",
+    "kv_cache_tokens": "KV cache, tokens",
+    "max_model_len": "context, tokens",
+    "max_concurrency": "full-length requests",
+}
+_SPEEDS = ("ttft_ms", "tpot_ms", "output_tokens_per_second")
+
+
+def print_json(answer: Answer) -> None:
+    """Warnings go to standard error."""
+    found = answer.assessment
+    plan = found.plan if found else None
+    fields: dict[str, object] = {
+        "fits": plan.fits if plan else None,
+        "reason": answer.reason,
+        **_figures(plan),
+        "settings": redact_settings(found.settings if found else answer.question.settings),
+    }
+    if answer.question.traffic:
+        speed = found.prediction if found else None
+        fields["predicted"] = speed and {name: round(getattr(speed, name), 3) for name in _SPEEDS}
+    if answer.measured or answer.launch_failure:
+        fields["measured"] = {**_figures(answer.measured), "failure": answer.launch_failure}
+    typer.echo(json.dumps(fields, indent=2))
+    for warning in _warnings(answer):
+        typer.echo(warning, err=True)
+
+
+def print_text(answer: Answer) -> None:
+    planner, found = answer.planner, answer.assessment
+    sections = [[answer.reason]]
+    if planner and found:
+        verdict = "It does not fit. " if found.plan.fits is False and found.plan.sure else ""
+        sections = [
+            [_heading(planner), verdict + answer.reason],
+            list(_memory(found.plan)),
+            list(_settings(found)),
+            list(_speed(answer, planner, found)),
+        ]
+    sections += [list(_space(answer)), list(_measured(answer)), list(_warnings(answer))]
+    typer.echo("\n\n".join("\n".join(lines) for lines in sections if lines))
+
+
+def _figures(source: Plan | ServerFacts | None) -> dict[str, float | None]:
+    values = {name: getattr(source, name, None) for name in _FIGURES}
+    return {name: value and round(value, 3) for name, value in values.items()}
+
+
+def _heading(planner: Planner) -> str:
+    shape = planner.shape
+    size = f"{shape.parameters / 1e9:.3g}B parameters"
+    if shape.parameters >= 1e12:
+        size = f"{shape.parameters / 1e12:.3g}T parameters"
+    if shape.experts:
+        size += f", {shape.active_parameters / 1e9:.3g}B active"
+    source = "safetensors headers" if shape.checkpoint_scale else "its dimensions"
+    major, minor = planner.version
+    return f"{shape.name}: {shape.family}, {size}, sized from {source}; vLLM {major}.{minor}"
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    parts = {"weights": plan.weights_gib, "KV cache": plan.kv_cache_gib}
+    if memory := plan.memory:
+        used = memory.overhead
+        sizes = {
+            "weights": memory.stage.weights,
+            "LoRA slots": memory.stage.lora,
+            "activation peak": used.activations,
+            "CUDA graphs": used.cuda_graphs,
+            "libraries, collectives": used.libraries,
+            "KV cache": (plan.kv_cache_gib or 0) * GIB,
+            "other processes": memory.tenants,
+        }
+        rest = memory.total - sum(sizes.values())
+        sizes["CUDA context, unused" if rest >= 0 else "missing"] = rest
+        parts = {name: size / GIB for name, size in sizes.items()}
+    if any(parts.values()):
+        yield f"Memory, in GiB{' on each GPU' if plan.args.gpus > 1 else ''}"
+    for name, size in parts.items():
+        if size:
+            share = f"  {abs(size) * GIB / plan.memory.total:4.0%}" if plan.memory else ""
+            yield f"  {name:<24}{size:8.2f}{share}"
+
+
+def _word(value: FlagValue) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _settings(found: Assessment) -> Iterator[str]:
+    args = found.plan.args
+    if found.plan.kv_cache_tokens is not None:
+        fraction = f"gpu-memory-utilization {args.memory_fraction:g}, " * bool(found.plan.memory)
+        yield (
+            f"In effect: {fraction}max-num-seqs {args.max_num_seqs}, "
+            f"max-num-batched-tokens {args.max_num_batched_tokens}"
+        )
+    if found.suggestions:
+        yield "Settings to add"
+    for each in found.suggestions:
+        optional = each.flag == TEXT_ONLY and each.flag not in found.needed
+        setting = f"{each.flag}: {_word(each.value)}"
+        yield f"  {setting:<34}  # {each.reason}{' (not counted above)' * optional}"
+
+
+def _speed(answer: Answer, planner: Planner, found: Assessment) -> Iterator[str]:
+    traffic, speed, card = answer.question.traffic, found.prediction, planner.hardware.card
+    if traffic and speed:
+        lengths = traffic.lengths
+        yield (
+            f"Predicted, not measured: {lengths.prompt} prompt and {lengths.output} output tokens "
+            f"at concurrency {traffic.concurrency}"
+        )
+        yield (
+            f"  TTFT {speed.ttft_ms:,.0f} ms, TPOT {speed.tpot_ms:.1f} ms, "
+            f"{speed.output_tokens_per_second:,.0f} output tokens/s (means)"
+        )
+    if card and card.catalogued and found.plan.fits:
+        yield (
+            f"Ridge point: {ridge_point(card):.0f} tokens a step. Below it memory bandwidth sets "
+            "the pace, above it arithmetic."
+        )
+    elif traffic and found.plan.fits:
+        yield "Speed is predicted only for the cards of the catalogue."
+
+
+def _space(answer: Answer) -> Iterator[str]:
+    if answer.space:
+        yield "tune: auto would search"
+    for flag, dimension in answer.space.items():
+        values = ", ".join(map(_word, dimension.values or ()))
+        when = "".join(f" when {name} is in {list(ok)}" for name, ok in dimension.when.items())
+        yield f"  {flag}: {values}{when}\n    # {dimension.reason}"
+
+
+def _measured(answer: Answer) -> Iterator[str]:
+    if answer.launch_failure:
+        yield f"vLLM did not start: {answer.launch_failure}"
+    if answer.measured is None:
+        return
+    planned = _figures(answer.assessment.plan if answer.assessment else None)
+    yield f"vLLM started in {answer.measured.seconds:.0f} s".ljust(26) + "   predicted    measured"
+    for name, value in _figures(answer.measured).items():
+        cells = ("-" if x is None else f"{round(x, 2):,}" for x in (planned[name], value))
+        yield f"  {_FIGURES[name]:<24}" + "".join(f"{cell:>12}" for cell in cells)
+
+
+def _warnings(answer: Answer) -> Iterator[str]:
+    planned = answer.assessment.plan.warnings if answer.assessment else ()
+    for warning in (*planned, *(answer.measured.warnings if answer.measured else ())):
+        yield f"Warning: {warning}"

@@ -1,0 +1,166 @@
+"""The search space of `tune: auto`, from the model, the card, the version and the workload."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from optiserve.config.benchmark import Workload
+from optiserve.config.dimension import Dimension
+from optiserve.config.flag_help import FlagHelp
+from optiserve.config.flag_names import PARALLEL_SIZES
+from optiserve.config.study import StudyConfig
+from optiserve.plan import versions
+from optiserve.plan.engine_args import switch, whole
+from optiserve.plan.planner import Planner
+from optiserve.plan.resolve import TEXT_ONLY, resolve_settings
+from optiserve.records.candidate import FlagValue
+
+Proposed: TypeAlias = Iterator[tuple[str, Dimension]]
+
+_NGRAM: FlagValue = {
+    "method": "ngram",
+    "num_speculative_tokens": 4,
+    "prompt_lookup_min": 2,
+    "prompt_lookup_max": 5,
+}
+_LARGEST_BUDGET = 32_768
+_TENSOR = "tensor-parallel-size"
+
+
+def propose_space(
+    config: StudyConfig, planner: Planner | None, gpus: int, flags: FlagHelp | None = None
+) -> dict[str, Dimension]:
+    """Settings worth tuning for trials of at most `gpus` GPUs, each with its reason.
+
+    It leaves out what the user fixed or tunes already, and what the vLLM behind `flags` lacks.
+    With no planner it proposes only what needs no knowledge of model or card.
+    """
+    workloads = [run.workload for run in config.benchmark.runs if run.workload]
+    proposed = [*_batch_limits(config, planner, workloads), *_traffic(config, planner, workloads)]
+    if planner and planner.hardware.card:
+        layout = dict(_layout(config, planner, gpus))
+        proposed += [*layout.items(), *_rescue(config, planner, layout), *_memory(config, planner)]
+        proposed += _lossy(config, planner) if config.quality.allow_lossy else ()
+    taken = {flag.partition(".")[0] for flag in (*config.server, *config.tune)}
+    return {
+        flag: dimension
+        for flag, dimension in proposed
+        if flag not in taken and (flags is None or flags.find(flag))
+    }
+
+
+def _doublings(low: int, high: int) -> list[int]:
+    return [2**power for power in range(24) if low <= 2**power <= high]
+
+
+def _batch_limits(
+    config: StudyConfig, planner: Planner | None, workloads: list[Workload]
+) -> Proposed:
+    server = config.server
+    seqs, budget = whole(server, "max-num-seqs") or 256, 2048
+    context = whole(server, "max-model-len") if isinstance(server.get("max-model-len"), int) else 0
+    if planner and planner.hardware.known:
+        args = planner.args(server, config.env)
+        seqs, budget, context = args.max_num_seqs, args.max_num_batched_tokens, args.max_model_len
+    on_cpu = planner is not None and planner.hardware.known and planner.hardware.card is None
+
+    streams = [workload.concurrency or 0 for workload in workloads]
+    if streams and all(streams):
+        # Every limit at or above the number of streams admits them all.
+        most = max(streams)
+        limits = {max(1, most // 4), max(1, most // 2), most, max(most, seqs)}
+        why = f"a limit under the {most} streams steadies tokens but makes requests queue"
+    else:
+        limits = {seqs, *_doublings(4 if on_cpu else 32, seqs if on_cpu else max(seqs, 512))}
+        why = "a lower limit steadies tokens and saves memory, a higher one shortens the queue"
+    ceiling = whole(server, "max-num-batched-tokens")
+    fitting = [limit for limit in limits if limit <= (ceiling or limit)] or [ceiling]
+    yield "max-num-seqs", Dimension(values=tuple(fitting), log=True, reason=why)
+
+    lowest = max(64 if on_cpu else 512, whole(server, "max-num-seqs") or 0)
+    if not switch(server, "chunked-prefill", True):
+        lowest = max(lowest, context or budget)
+    highest = budget if on_cpu else min(4 * budget, _LARGEST_BUDGET)
+    budgets = {max(budget, lowest), *_doublings(lowest, highest)}
+    why = "small steps protect the time per token, large ones bring first tokens sooner"
+    yield "max-num-batched-tokens", Dimension(values=tuple(budgets), log=True, reason=why)
+
+
+def _traffic(config: StudyConfig, planner: Planner | None, workloads: list[Workload]) -> Proposed:
+    real_text = bool(workloads) and all(workload.dataset for workload in workloads)
+    if any(workload.shared_prefix_tokens or workload.dataset for workload in workloads):
+        why = "prompts may share a prefix; this shows what reusing it is worth"
+        yield "enable-prefix-caching", Dimension(values=(True, False), reason=why)
+    if (adapters := max((len(workload.adapters) for workload in workloads), default=0)) > 1:
+        why = f"a step serves only this many of the {adapters} adapters, and each slot takes memory"
+        yield "max-loras", Dimension(values=(*_doublings(1, adapters), adapters), reason=why)
+    # Made-up text either never repeats or repeats endlessly, so it says nothing of drafts.
+    if real_text and planner and planner.hardware.card and not planner.shape.recurrent:
+        why = "n-gram drafts pay when answers repeat their prompts, as real text may"
+        yield "speculative-config", Dimension(values=(None, _NGRAM), reason=why)
+
+
+def _layout(config: StudyConfig, planner: Planner, gpus: int) -> Proposed:
+    if any(size in config.server or size in config.tune for size in PARALLEL_SIZES):
+        return
+    sizes = [size for size in _doublings(1, gpus) if _starts(config, planner, {_TENSOR: size})]
+    if not sizes or gpus == 1:
+        return
+    why = "more GPUs a replica bring cache and speed, at the price of all-reduces"
+    if sizes != [1]:
+        yield _TENSOR, Dimension(values=tuple(sizes), reason=why)
+    if planner.shape.experts and sizes != [1]:
+        why = "whole experts on each GPU may beat slices of every expert"
+        split: dict[str, tuple[FlagValue, ...]] = {_TENSOR: tuple(n for n in sizes if n > 1)}
+        yield "enable-expert-parallel", Dimension(values=(False, True), when=split, reason=why)
+    copies = _doublings(1, gpus // sizes[0])
+    when: dict[str, tuple[FlagValue, ...]] = {} if sizes == [1] else {_TENSOR: (sizes[0],)}
+    if len(copies) > 1 and planner.hardware.card and not planner.hardware.card.nvlink:
+        why = "without NVLink, pipeline stages talk far less than tensor shards"
+        yield "pipeline-parallel-size", Dimension(values=tuple(copies), when=when, reason=why)
+    elif len(copies) > 1:
+        why = "replicas of the smallest layout that fits need no all-reduce between them"
+        yield "data-parallel-size", Dimension(values=tuple(copies), when=when, reason=why)
+
+
+def _starts(config: StudyConfig, planner: Planner, layout: dict[str, FlagValue]) -> bool:
+    """Whether a layout fits, if need be with a shorter context."""
+    settings = {**config.server, **layout}
+    found = resolve_settings(planner, settings, config.env)
+    settings |= {each.flag: each.value for each in found if each.flag != TEXT_ONLY}
+    workloads = [run.workload for run in config.benchmark.runs if run.workload]
+    return planner.fit(settings, config.env).fits is not False and not planner.refusal(
+        settings, config.env, workloads
+    )
+
+
+def _rescue(config: StudyConfig, planner: Planner, layout: dict[str, Dimension]) -> Proposed:
+    """If the defaults may not start, every trial takes the values under which they do."""
+    settings = dict(config.server)
+    if _TENSOR in layout:
+        settings[_TENSOR] = layout[_TENSOR].value(0)
+    for found in resolve_settings(planner, settings, config.env):
+        if found.flag in ("max-model-len", "gpu-memory-utilization"):
+            yield found.flag, Dimension(values=(found.value,), reason=found.reason)
+
+
+def _memory(config: StudyConfig, planner: Planner) -> Proposed:
+    args = planner.args(config.server, config.env)
+    # The extensible cache already takes all that is free, so a lower fraction only costs cache.
+    sized = args.extensible_cache or args.kv_cache_bytes or args.blocks_override
+    if not sized and not planner.hardware.used_gib:
+        why = "the cheapest extra cache, until too little is left for peaks"
+        yield "gpu-memory-utilization", Dimension(values=(args.memory_fraction, 0.95), reason=why)
+    if args.cuda_graphs and planner.version >= versions.LEAN_SAMPLER:
+        why = "finer CUDA graphs help small batches (throughput only doubles the two limits)"
+        yield "performance-mode", Dimension(values=("balanced", "interactivity"), reason=why)
+
+
+def _lossy(config: StudyConfig, planner: Planner) -> Proposed:
+    card, args = planner.hardware.card, planner.args(config.server, config.env)
+    if card and card.capability >= 8 and args.kv_bytes != 1 and planner.shape.attention_layers:
+        why = "lossy: an 8-bit cache holds twice the tokens"
+        yield "kv-cache-dtype", Dimension(values=("auto", "fp8"), reason=why)
+    if card and card.flops_fp8 and args.quantization is None:
+        method = "fp8_per_tensor" if planner.version >= versions.NAMED_FP8 else "fp8"
+        why = "lossy: 8-bit weights halve what each step reads, and leave more cache"
+        yield "quantization", Dimension(values=(None, method), reason=why)
