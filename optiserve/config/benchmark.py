@@ -55,7 +55,7 @@ class Workload(Section):
     """None only with a dataset."""
     shared_prefix_tokens: Annotated[Integer, Field(ge=0)] = 0
     dataset: Text | None = None
-    """The absolute path of a file of prompts."""
+    """The absolute path of a file of prompts, or the id of a dataset on the Hub."""
     adapters: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
     requests: Count | None = None
     load: Load = Field(default_factory=Load)

@@ -21,6 +21,7 @@ from optiserve.records.errors import InputError
 
 MAX_GRID = 100_000
 MAX_LAYOUTS = 4096
+MAX_TUNED = 100
 
 
 def check_study(config: StudyConfig) -> list[str]:
@@ -63,6 +64,8 @@ def _expected(name: str, value: FlagValue) -> str | None:
 
 
 def _tuned(config: StudyConfig) -> Iterator[Problem]:
+    if len(config.tune) + len(config.tune_env) > MAX_TUNED:
+        yield Problem(f"has over {MAX_TUNED} settings. Tune fewer at a time.", "tune")
     for name in config.tune.keys() & {"model", "config"}:
         yield Problem("cannot be tuned. Write one study for each.", "tune", name)
     for place, space in (("tune", config.tune), ("tune_env", config.tune_env)):

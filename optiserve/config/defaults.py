@@ -8,10 +8,12 @@ from typing import Any
 from optiserve.config.benchmark import Workload
 from optiserve.config.draft import Draft, absolute, default, existing, inside, section
 from optiserve.config.fields import Problem, listed, lowered, suggestion
+from optiserve.config.settings import HUB_ID
 
 AUTO_TRIALS = 30
 DEFAULT_STREAMS = 32
 
+_DATA_FILES = (".json", ".jsonl", ".csv", ".txt", ".text", ".parquet")
 _CALIBRATION = {"max_concurrency", "probe_duration", "max_duration"}
 _CALIBRATION |= {"latency_growth", "throughput_gain"}
 
@@ -145,12 +147,10 @@ def _workload(draft: Draft, workload: dict[str, Any], place: str) -> None:
         draft.notice(place, f"with no load and no slo, the load is {DEFAULT_STREAMS} streams.")
     if isinstance(dataset := workload.get("dataset"), str) and not draft.stored:
         with inside("dataset"):
-            if (found := existing(dataset, draft.base, Path.cwd())) is None or found.is_dir():
-                raise Problem(
-                    f"{absolute(dataset, draft.base)} is not a file. Check the path; a dataset "
-                    "on the Hub goes under `data` or `args` in benchmark.runs."
-                )
-            workload["dataset"] = str(found)
+            if found := existing(dataset, draft.base, Path.cwd()):
+                workload["dataset"] = str(found)
+            elif dataset.lower().endswith(_DATA_FILES) or not HUB_ID.fullmatch(dataset):
+                raise Problem(f"{absolute(dataset, draft.base)} does not exist. Check the path.")
 
 
 def _data_paths(draft: Draft, run: dict[str, Any]) -> None:

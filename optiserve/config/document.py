@@ -45,24 +45,28 @@ def read_text(path: Path) -> str:
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(f"{path}: cannot be read: {cause}. Check the path.") from None
+    return decode(raw, str(path))
+
+
+def decode(raw: bytes, file: str) -> str:
     if len(raw) > MAX_FILE_BYTES:
-        raise InputError(f"{path}: is over the limit of {MAX_FILE_BYTES:,} bytes. Is it a study?")
+        raise InputError(f"{file}: is over the limit of {MAX_FILE_BYTES:,} bytes. Is it a study?")
     encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in raw[:2]:
         encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        text = _without_legacy_comments(raw, path, error)
+        text = _without_legacy_comments(raw, file, error)
     return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a\0")
 
 
-def _without_legacy_comments(raw: bytes, path: Path, error: UnicodeDecodeError) -> str:
+def _without_legacy_comments(raw: bytes, file: str, error: UnicodeDecodeError) -> str:
     """A legacy encoding cannot be told from its kin, which only in a comment does no harm."""
     text = raw.decode("utf-8-sig", errors="replace")
     for number, line in enumerate(text.splitlines(), 1):
         if "\ufffd" in line and not re.match(r"""\s*#|[^\ufffd"']*\s#""", line):
-            message = f"{path}:{number}: is not UTF-8 or UTF-16 text. Save the file as UTF-8."
+            message = f"{file}:{number}: is not UTF-8 or UTF-16 text. Save the file as UTF-8."
             raise InputError(message) from error
     return text
 

@@ -41,7 +41,7 @@ _COUNTS = re.compile(
     r"|.*(parallel|block|capture)-size"
 )
 _AMOUNTS = re.compile(r".*-(utilization|gb|size|interval|count|rate|timeout|level)|watermark")
-_SWITCHES = re.compile(r"(enable|disable|enforce|trust|async|use|skip|allow)-.*")
+_SWITCHES = re.compile(r"(no|enable|disable|enforce|trust|async|use|skip|allow)-(?!.*-for-).*|ep")
 _TRUTH = {"true": True, "false": False}
 _ON_OFF = _TRUTH | {"on": True, "yes": True, "1": True, "off": False, "no": False, "0": False}
 
@@ -66,12 +66,17 @@ def long_name(written: str) -> tuple[str, bool]:
     return _ALIASES.get(flag, flag) + dot + path, negated
 
 
+def is_switch(name: str) -> bool:
+    """Whether the name alone shows that the flag takes no value."""
+    return bool(_SWITCHES.fullmatch(name))
+
+
 def flag_value(name: str, value: FlagValue, negated: bool = False) -> FlagValue:
     """`value` in the type that the flag's name implies: `"2"` GPUs are 2 and `8k` tokens 8000."""
     if isinstance(value, float) and not math.isfinite(value):
         raise Problem(f"{value} is not a finite number.")
     if isinstance(value, str | int) and "." not in name:
-        words = _ON_OFF if negated or _SWITCHES.fullmatch(name) else _TRUTH
+        words = _ON_OFF if negated or is_switch(name) else _TRUTH
         value = words.get(str(value).strip().lower(), value)
     if negated:
         if value is not None and not isinstance(value, bool):

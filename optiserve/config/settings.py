@@ -11,7 +11,7 @@ from optiserve.config.fields import Problem, lowered
 from optiserve.config.flag_names import flag_value, long_name
 from optiserve.records.errors import InputError
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?|\w+://.+", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?|\w+://.+", re.ASCII)
 
 
 def resolve_settings(draft: Draft) -> None:
@@ -87,7 +87,7 @@ def _model(draft: Draft, written: object, base: Path) -> str:
     if found := existing(written, base):
         return str(found.resolve())
     path = absolute(written, base)
-    if _HUB_ID.fullmatch(written):
+    if HUB_ID.fullmatch(written):
         if "/" in written and existing(written.partition("/")[0], base):
             draft.notice(
                 "server.model", f"{path} does not exist, so {written} is taken as a Hub id."

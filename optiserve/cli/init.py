@@ -1,0 +1,76 @@
+"""`optiserve init`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from optiserve.records.errors import InputError
+
+if TYPE_CHECKING:
+    from optiserve.config.importers.imported import Imported
+
+
+def init(
+    file: Annotated[
+        Path | None, typer.Argument(help="Where to write the study. Default: standard output.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="A Hub id or a folder.")] = None,
+    source: Annotated[
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="FILE",
+            help="An auto-tuning-vllm study, a TorchServe model config, a Foundry deployment, a "
+            "vLLM config, or a `vllm serve` or `docker run` line: a file, - or the line itself.",
+        ),
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="Plan for this card, not for this machine's.")
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="GPUs that one trial may take.")
+    ] = None,
+    prompt_tokens: Annotated[int | None, typer.Option(min=1, help="Of a typical request.")] = None,
+    output_tokens: Annotated[int | None, typer.Option(min=1, help="Of a typical reply.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+) -> None:
+    """Write a commented study for a model, or from another tool's file."""
+    from optiserve.study.starter import Wishes, starter_study
+
+    if model is None and source is None:
+        raise InputError("There is nothing to start from.\nPass --model MODEL, or --from FILE.")
+    file = None if file is None or str(file) == "-" else file.expanduser()
+    if file is not None and file.exists() and not force:
+        raise InputError(f"{file} exists.\nName another file, or pass --force to replace it.")
+    wishes = Wishes(model, gpu, gpus, prompt_tokens, output_tokens)
+    starter = starter_study(wishes, None if source is None else _import(source))
+    if file is None:
+        # A study is UTF-8, whatever the terminal's encoding.
+        sys.stdout.buffer.write(starter.text.encode())
+    else:
+        try:
+            with file.open("w" if force else "x", encoding="utf-8") as written:
+                written.write(starter.text)
+        except OSError as error:
+            raise InputError(f"{file} cannot be written: {error.strerror}.") from None
+        starter.remarks.append(f"Wrote {file}. Check its workload and slo, then validate it.")
+    for remark in starter.remarks:
+        print(remark, file=sys.stderr)
+
+
+def _import(source: str) -> "Imported":
+    from optiserve.config.document import MAX_FILE_BYTES, decode, read_text
+    from optiserve.config.draft import absolute, existing
+    from optiserve.config.importers.command_line import COMMAND
+    from optiserve.config.importers.detect import import_text
+
+    here = Path.cwd()
+    if source == "-":
+        text = decode(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input")
+        return import_text(text, "standard input", here)
+    if not source.strip() or (COMMAND.search(source) and not existing(source, here)):
+        return import_text(source, "--from", here)
+    path = absolute(source, here)
+    return import_text(read_text(path), source, path.parent)
