@@ -1,0 +1,1 @@
+"""From requests to metrics, scores and a verdict. Nothing here reads or writes."""
