@@ -1,0 +1,48 @@
+"""What a run knows apart from its trials."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from optiserve.records.candidate import FlagValue
+from optiserve.records.machine import Machine
+from optiserve.records.verdict import Verdict
+
+RunStatus: TypeAlias = Literal["running", "completed", "interrupted", "failed"]
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SearchEnd:
+    """The limits under which the search ended. Raising one of them opens it again."""
+
+    reason: str
+    trials: int | None
+    budget: float | None
+
+
+@dataclass(frozen=True)
+class RunState:
+    name: str
+    engine: str
+    objective: str
+    seed: int
+    """All seeds of prompts and arrivals derive from it."""
+    format_version: int = FORMAT_VERSION
+    status: RunStatus = "running"
+    started_at: str = ""
+    """UTC, in ISO 8601."""
+    seconds: float = 0.0
+    """On the study's clock, over every sitting."""
+    identity: dict[str, str] = field(default_factory=dict)
+    """All that must stay the same for its results to be comparable, by name."""
+    versions: dict[str, str] = field(default_factory=dict)
+    machines: dict[str, Machine] = field(default_factory=dict)
+    """By worker."""
+    effective: dict[str, FlagValue] = field(default_factory=dict)
+    """The baseline's settings with vLLM's defaults filled in, as the planner knows them."""
+    notices: list[str] = field(default_factory=list)
+    search_end: SearchEnd | None = None
+    verdict: Verdict | None = None
+    error: str | None = None
+    """Why it stopped without a verdict."""

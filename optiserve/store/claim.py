@@ -1,0 +1,92 @@
+"""Finding the run to go on with, and keeping other drivers out of it."""
+
+import fcntl
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from optiserve.records.errors import InputError
+from optiserve.store.files import DamagedFile, writing
+from optiserve.store.layout import Layout
+from optiserve.store.stored import read_state
+
+
+class Claim:
+    """The sole right to write a run. The kernel takes it back however the driver dies."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        path = layout.folder / ".lock"
+        with writing(path):
+            self._file = path.open("a+")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.seek(0)
+            holder = self._file.read().strip() or "unknown"
+            self._file.close()
+            raise InputError(
+                f"Another optiserve (process {holder}) is running {layout.folder}.\n"
+                "Wait for it or stop it; to run the study beside it, pass --new."
+            ) from None
+        # The process id only improves the message above, so a full disk need not stop us here.
+        with suppress(OSError):
+            self._file.truncate(0)
+            os.write(self._file.fileno(), str(os.getpid()).encode())
+
+    def release(self) -> None:
+        self._file.close()
+
+
+def claim_new(study_folder: Path) -> Claim:
+    """Make `<study_folder>/<UTC stamp>/`."""
+    folder = study_folder / datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
+    with writing(folder):
+        folder.mkdir(parents=True)
+    return Claim(Layout(folder.resolve()))
+
+
+def link_latest(folder: Path) -> None:
+    link, pending = folder.with_name("latest"), folder.with_name(f".latest-{folder.name}")
+    # Some file systems have no links, and the run is none the worse without this one.
+    with suppress(OSError):
+        pending.unlink(missing_ok=True)
+        pending.symlink_to(folder.name, target_is_directory=True)
+        pending.replace(link)
+
+
+def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
+    """The parts of `current` that the stored run knows otherwise."""
+    return [name for name, value in current.items() if stored.get(name, value) != value]
+
+
+def find_unfinished(
+    study_folder: Path, identity: Mapping[str, str]
+) -> tuple[Layout | None, list[str]]:
+    """The study's newest run if it has no verdict yet, and notices of runs passed over."""
+    notices: list[str] = []
+    folders = [path.parent for path in study_folder.glob("[0-9]*/run.json")]
+    for age, folder in enumerate(sorted(folders, reverse=True)):
+        layout = Layout(folder.resolve())
+        try:
+            state = read_state(layout)
+        except InputError as error:
+            # The newest may be the very run that the user means to go on with.
+            if age == 0 and isinstance(error, DamagedFile):
+                raise
+            continue
+        changed = differences(state.identity, identity)
+        if not changed:
+            return (layout, []) if state.verdict is None else (None, notices)
+        if age == 0 and state.verdict is None:
+            notices.append(not_continued(layout, changed))
+    return None, notices
+
+
+def not_continued(layout: Layout, changed: list[str]) -> str:
+    return (
+        f"The unfinished run {layout.folder} is left as it is, and a new one starts: "
+        f"it differs in {', '.join(changed)}."
+    )

@@ -1,0 +1,86 @@
+"""Files that are whole or absent, and errors that say which file and what to do."""
+
+import gzip
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from optiserve.records.errors import InputError, OptiserveError
+
+T = TypeVar("T")
+
+
+class DamagedFile(InputError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(
+            f"{path} cannot be read ({cause}).\n"
+            "Restore it from a copy, or start a new run with --new."
+        )
+        self.path = path
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OptiserveError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is intact.\n"
+            "Free some space or mend the permissions, then run the same command to go on."
+        ) from error
+
+
+def replace_file(path: Path, content: str | bytes, *, durable: bool = True) -> None:
+    """Write beside `path` and rename, so that a kill or a full disk leaves the old file whole.
+
+    `durable` also waits for the disk, which a power cut calls for.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(
+                    content.encode(errors="replace") if isinstance(content, str) else content
+                )
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError:
+            with suppress(OSError):
+                partial.unlink()
+            raise
+
+
+def write_record(path: Path, record: object) -> None:
+    """As JSON, compressed if the name ends in `.gz`."""
+    if path.suffix == ".gz":
+        replace_file(path, gzip.compress(to_json(record), compresslevel=1, mtime=0))
+    else:
+        replace_file(path, to_json(record, indent=1))
+
+
+def read_record(path: Path, kind: type[T]) -> T:
+    try:
+        content = path.read_bytes()
+        record: T = _adapter(kind).validate_json(  # type: ignore[arg-type]
+            gzip.decompress(content) if path.suffix == ".gz" else content
+        )
+    except OSError as error:
+        raise DamagedFile(path, error.strerror or str(error)) from error
+    except (ValidationError, EOFError, zlib.error) as error:
+        raise DamagedFile(path, "it is cut short or damaged") from error
+    return record
+
+
+@cache
+def _adapter(kind: type[Any]) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)

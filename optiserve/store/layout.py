@@ -1,0 +1,65 @@
+"""Where each thing lies in a run folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from optiserve.records.trial import Repeat, Trial
+
+TRIAL_FILE = "trial.json"
+REQUESTS_FILE = "requests.json.gz"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`run.json` and the trials' files are the record. All else is rebuilt from them."""
+
+    folder: Path
+
+    @property
+    def state(self) -> Path:
+        return self.folder / "run.json"
+
+    @property
+    def study(self) -> Path:
+        return self.folder / "study.yaml"
+
+    @property
+    def vllm_flags(self) -> Path:
+        return self.folder / "vllm-flags.json"
+
+    @property
+    def database(self) -> Path:
+        return self.folder / "study.db"
+
+    @property
+    def artifacts(self) -> Path:
+        return self.folder / "artifacts"
+
+    @property
+    def result(self) -> Path:
+        return self.folder / "result.json"
+
+    @property
+    def table(self) -> Path:
+        return self.folder / "results.csv"
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
+    def trials(self) -> Path:
+        return self.folder / "trials"
+
+    def finalists(self, searched: int) -> Path:
+        """Reruns belong to a search of one length: an extended run gets fresh ones."""
+        return self.folder / "finalists" / f"after-{searched:04d}"
+
+    def trial(self, trial: Trial, searched: int) -> Path:
+        if trial.round is None:
+            return self.trials / f"{trial.number:04d}"
+        return self.finalists(searched) / f"round-{trial.round}" / f"{trial.number:04d}"
+
+    def repeat(self, trial: Trial, searched: int, repeat: Repeat) -> Path:
+        """Named by seed too, so that it is found whatever the repeat later counts as."""
+        return self.trial(trial, searched) / "benchmarks" / repeat.run / f"seed-{repeat.seed}"

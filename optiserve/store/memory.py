@@ -1,0 +1,47 @@
+"""A run as the study loop sees it."""
+
+from dataclasses import replace
+from typing import Any
+
+from optiserve.config.study import StudyConfig
+from optiserve.records.events import LogText
+from optiserve.records.measurement import Measurement
+from optiserve.records.run import RunState
+from optiserve.records.trial import Repeat, Trial, TrialResult
+
+
+class MemoryRun:
+    """Keeps results and writes nothing, for replays. `RunFolder` adds the files."""
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self.searched: list[TrialResult] = []
+        """The baseline and the search's trials, in the order in which they ended."""
+        self.reruns: list[TrialResult] = []
+
+    @classmethod
+    def of(cls, config: StudyConfig, seed: int) -> "MemoryRun":
+        objective = config.objectives[0].label
+        return cls(RunState(config.experiment.name, config.engine.kind, objective, seed))
+
+    def update(self, **changes: Any) -> None:
+        """Change fields of `state`."""
+        self.state = replace(self.state, **changes)
+
+    def record(self, result: TrialResult, seconds: float) -> None:
+        """Keep a finished trial, `seconds` into the study."""
+        if result.trial.round is None:
+            self.searched.append(result)
+            self.reruns = []
+        else:
+            self.reruns.append(result)
+        self.update(seconds=seconds)
+
+    def begin(self, trial: Trial) -> None:
+        """An attempt at `trial` starts."""
+
+    def log(self, trial: Trial, text: LogText) -> None:
+        """Its server or load generator printed something."""
+
+    def keep(self, trial: Trial, repeat: Repeat, measurement: Measurement) -> None:
+        """One of its measurements ended."""

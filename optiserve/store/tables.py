@@ -1,0 +1,112 @@
+"""A run's results as flat rows, for `results.csv` and for data frames."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from typing import TypeAlias
+
+from optiserve.records.candidate import FlagValue
+from optiserve.records.metrics import Metrics
+from optiserve.records.trial import Repeat, TrialResult
+
+Cell: TypeAlias = str | float | bool | None
+Row: TypeAlias = dict[str, Cell]
+
+# A spreadsheet runs a cell that starts with one of these as a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def trial_row(result: TrialResult) -> Row:
+    return {
+        "trial": result.number,
+        "round": result.trial.round,
+        "baseline": result.trial.is_baseline,
+        "state": result.state,
+        "reason": str(result.failure) if result.failure else None,
+        "worker": result.worker,
+    }
+
+
+def settings_row(result: TrialResult) -> Row:
+    """A tuned flag is `tune.NAME` and a tuned variable `tune_env.NAME`, as in the study file."""
+    return {
+        **{f"tune.{name}": _setting(value) for name, value in result.candidate.params.items()},
+        **{f"tune_env.{name}": value for name, value in result.candidate.env.items()},
+    }
+
+
+def metrics_row(metrics: Metrics) -> Row:
+    row: Row = {
+        "goodput": metrics.goodput,
+        "attainment": metrics.attainment,
+        "requests_per_second": metrics.requests_per_second,
+        "output_tokens_per_second": metrics.output_tokens_per_second,
+        "total_tokens_per_second": metrics.total_tokens_per_second,
+    }
+    for name, latency in (("ttft", metrics.ttft), ("tpot", metrics.tpot), ("e2e", metrics.e2e)):
+        for statistic in ("mean", "p50", "p95", "p99"):
+            row[f"{name}_{statistic}_ms"] = getattr(latency, statistic, None)
+    attempted = metrics.succeeded + metrics.failed
+    return row | {
+        "successful_requests": metrics.succeeded,
+        "failed_requests": metrics.failed,
+        "cut_off_requests": metrics.cut_off,
+        "failure_percentage": 100 * metrics.failed / attempted if attempted else None,
+        "window_seconds": metrics.seconds,
+    }
+
+
+def repeat_rows(result: TrialResult, repeat: Repeat) -> Iterator[Row]:
+    """A row for each load level. `score` is the trial's, over all runs, for this repeat."""
+    scored = repeat.kind == "scored" and repeat.index < len(result.scores)
+    server: Row = {}
+    if repeat.counters:
+        server |= {**asdict(repeat.counters), "prefix_hit_rate": repeat.counters.prefix_hit_rate}
+    if repeat.gpu:
+        server |= {f"gpu_{name}": value for name, value in asdict(repeat.gpu).items()}
+    for level in repeat.levels:
+        yield {
+            **trial_row(result),
+            "run": repeat.run,
+            "kind": repeat.kind,
+            "repeat": repeat.index,
+            "seed": repeat.seed,
+            "concurrency": level.concurrency,
+            "rate": level.rate,
+            "score": result.scores[repeat.index] if scored else None,
+            **metrics_row(level.metrics),
+            **server,
+            **settings_row(result),
+        }
+
+
+def results_csv(results: Iterable[TrialResult], engine: str) -> str:
+    """A row for each scored repeat and level, and one for a trial that has none."""
+    rows: list[Row] = []
+    for result in results:
+        scored = [repeat for repeat in result.repeats if repeat.kind == "scored"]
+        measured = [row for repeat in scored for row in repeat_rows(result, repeat)]
+        rows += measured or [{**trial_row(result), "score": None, **settings_row(result)}]
+
+    longest_first = sorted(rows, key=len, reverse=True)
+    columns = list(dict.fromkeys(name for row in longest_first for name in row))
+    columns.sort(key=lambda name: name.startswith(("tune.", "tune_env.")))
+    text = io.StringIO()
+    writer = csv.DictWriter(text, ["engine", *columns])
+    writer.writeheader()
+    writer.writerows({"engine": engine, **_defused(row)} for row in rows)
+    return text.getvalue()
+
+
+def _setting(value: FlagValue) -> Cell:
+    """An empty cell means that the flag was not tuned in this trial, so null is spelt out."""
+    return value if isinstance(value, str | int | float) else json.dumps(value)
+
+
+def _defused(row: Mapping[str, Cell]) -> Row:
+    return {
+        name: f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+        for name, cell in row.items()
+    }
