@@ -1,0 +1,1 @@
+"""One trial, and the loop over trials: baseline, search, finalists."""

@@ -1,0 +1,53 @@
+"""The Python surface. Heavy parts load on first use, so that `import optiserve` is instant."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from optiserve.config.study import StudyConfig
+    from optiserve.report.run import Run
+    from optiserve.study.observer import Observer
+
+
+def load_config(path: str | os.PathLike[str]) -> StudyConfig:
+    """Read and check a study file. Raises `InputError` with the line and the remedy."""
+    from optiserve.config import loading
+
+    return loading.load_config(Path(path))
+
+
+def run_study(
+    config: StudyConfig | str | os.PathLike[str],
+    *,
+    new: bool = False,
+    resume: str | os.PathLike[str] | None = None,
+    observer: Observer | None = None,
+) -> Run:
+    """Run a study, or a study file, to its verdict, and return the stored run.
+
+    An unfinished run of the same study goes on unless `new`; `resume` names the run to go on
+    with or extend. An interrupt stops every server, saves the run and raises `KeyboardInterrupt`.
+    """
+    from optiserve.report.html import write_report
+    from optiserve.store.stored import read_run
+    from optiserve.study.observer import Observer
+    from optiserve.study.session import run_session
+
+    folder = run_session(
+        load_config(config) if isinstance(config, str | os.PathLike) else config,
+        observer or Observer(),
+        new=new,
+        resume=None if resume is None else Path(resume),
+        when_closed=lambda folder: write_report(read_run(folder)),
+    )
+    return load_run(folder)
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """Open a run, finished or not. It needs no GPU, vLLM or model."""
+    from optiserve.report import run
+
+    return run.load_run(Path(folder))

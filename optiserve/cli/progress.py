@@ -1,0 +1,189 @@
+"""A running study on standard error: a line for each step, and on a terminal a live panel too."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from optiserve.cli import wording
+from optiserve.config.study import StudyConfig
+from optiserve.records.events import Event, Progress
+from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.study.observer import Observer, Standing
+
+_STATE_STYLES = {"complete": "green", "pruned": "yellow", "failed": "red"}
+_PLAIN_HEARTBEAT_SECONDS = 30
+
+
+@dataclass
+class _Activity:
+    trial: Trial | None
+    progress: Progress
+    last_told: float = 0.0
+
+    def __str__(self) -> str:
+        done, total = self.progress.done, self.progress.total
+        if done is None:
+            return self.progress.phase
+        return f"{self.progress.phase}, {done}{f' of {total}' if total else ''} requests"
+
+
+class PlainProgress(Observer):
+    """`logging.level` sets how much: DEBUG adds the servers' own output, WARNING only trouble."""
+
+    def __init__(self, config: StudyConfig, console: Console) -> None:
+        self._config = config
+        self._console = console
+        self._level = logging.getLevelNamesMapping()[config.logging.level]
+        # A simulated step is over at once, and a line for each would bury the results.
+        self._detail = logging.INFO if config.engine.kind == "vllm" else logging.DEBUG
+        self._activities: dict[str, _Activity] = {}
+        self._standing: Standing | None = None
+        self._warned: set[str] = set()
+
+    def notice(self, text: str) -> None:
+        self._say(text, logging.WARNING)
+
+    def opened(self, config: StudyConfig, folder: Path, finished_trials: int) -> None:
+        self._config = config
+        self._activities.clear()
+        kind = "" if config.engine.kind == "vllm" else f"{config.engine.kind.upper()} "
+        verb = f"goes on after {finished_trials} trials in" if finished_trials else "starts in"
+        self._say(f"{kind}Study {config.experiment.name} {verb} {folder}", style="bold")
+        for name, dimension in config.tune.items():
+            if dimension.reason:
+                self._say(f"  tuning {name}: {dimension.reason}")
+
+    def started(self, worker: str, trial: Trial) -> None:
+        self._activities[worker] = _Activity(trial, Progress("launching"), time.monotonic())
+        settings = "" if trial.is_baseline else f": {trial.candidate}"
+        self._say(f"[{worker}] launching {trial}{settings}", self._detail)
+
+    def event(self, worker: str, event: Event) -> None:
+        if not isinstance(event, Progress):
+            for line in event.text.splitlines():
+                self._say(f"[{worker} {event.stream}] {line}", logging.DEBUG, "dim")
+            return
+        activity = self._activities.setdefault(worker, _Activity(None, event))
+        activity.progress = event
+        if time.monotonic() - activity.last_told >= _PLAIN_HEARTBEAT_SECONDS:
+            activity.last_told = time.monotonic()
+            self._heartbeat(worker, activity)
+
+    def measured(self, worker: str, trial: Trial, repeat: Repeat) -> None:
+        if worker in self._activities:
+            self._activities[worker].last_told = time.monotonic()
+        name = {"scored": "repeat", "warmup": "warm-up", "probe": "probe"}[repeat.kind]
+        run = f" of {repeat.run}" if len(self._config.benchmark.runs) > 1 else ""
+        for level in repeat.levels:
+            metrics = level.metrics
+            figures = [f"{metrics.succeeded} requests", f"{metrics.requests_per_second:.3g} req/s"]
+            if level.rate:
+                figures.insert(0, f"offered {level.rate:.3g} req/s")
+            if self._config.slo:
+                figures.append(f"{metrics.attainment:.0%} inside the SLO")
+            if repeat.holds is not None:
+                figures.append("holds" if repeat.holds else "does not hold")
+            line = f"[{worker}] {trial}, {name} {repeat.index + 1}{run}: {', '.join(figures)}"
+            self._say(line, self._detail, "dim")
+
+    def finished(self, result: TrialResult) -> None:
+        self._activities.pop(result.worker or "", None)
+        settings = "" if result.trial.is_baseline else f" ({result.candidate})"
+        level = logging.ERROR if result.state == "failed" else logging.INFO
+        line = f"{result.trial}{settings}: {wording.outcome(self._config, result)}"
+        self._say(line, level, _STATE_STYLES[result.state])
+        for warning in result.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._say(f"Warning, {result.trial}: {warning}", logging.WARNING, "yellow")
+
+    def standing(self, standing: Standing) -> None:
+        if standing != self._standing:
+            self._standing = standing
+            self._say(self._standing_line(standing), self._detail, "bold")
+
+    def _heartbeat(self, worker: str, activity: _Activity) -> None:
+        subject = f"{activity.trial}: " if activity.trial else ""
+        self._say(f"[{worker}] {subject}{activity}", self._detail, "dim")
+
+    def _standing_line(self, standing: Standing) -> str:
+        planned = "" if standing.planned is None else f" of {standing.planned}"
+        parts = [f"{standing.stage}: {standing.done}{planned} done"]
+        if best := standing.best:
+            parts.append(f"best so far {best.trial}, {wording.score(self._config, best)}")
+        if standing.seconds_left is not None:
+            virtual = "" if self._config.engine.kind == "vllm" else " of simulated time"
+            parts.append(f"about {wording.duration(standing.seconds_left)}{virtual} left")
+        return "; ".join(parts)
+
+    def _say(self, text: str, level: int = logging.INFO, style: str = "") -> None:
+        if level >= self._level:
+            with suppress(OSError):  # a closed terminal must not cost the night's trials
+                self._console.print(Text(text, style), soft_wrap=True)
+
+
+class LiveProgress(PlainProgress):
+    """Steps go to the panel and only results scroll."""
+
+    def __init__(self, config: StudyConfig, console: Console) -> None:
+        super().__init__(config, console)
+        self._detail = logging.DEBUG
+        self._standing_since = time.monotonic()
+        self._lock = threading.Lock()
+
+    def standing(self, standing: Standing) -> None:
+        with self._lock:
+            self._standing, self._standing_since = standing, time.monotonic()
+
+    def __rich__(self) -> Group:
+        workers = Table.grid(padding=(0, 2))
+        for worker, activity in sorted(self._activities.copy().items()):
+            trial = activity.trial
+            settings = "" if trial is None or trial.is_baseline else str(trial.candidate)
+            workers.add_row(
+                Text(worker, "cyan"),
+                Text(str(trial or "")),
+                Text(str(activity)),
+                Text(settings, "dim"),
+            )
+        with self._lock:
+            standing, passed = self._standing, time.monotonic() - self._standing_since
+        if standing is None:
+            return Group(Text("Starting the workers", "bold"), workers)
+        if standing.seconds_left is not None:
+            left = max(0.0, standing.seconds_left - passed)
+            standing = Standing(
+                standing.stage, standing.done, standing.planned, standing.best, left
+            )
+        return Group(Text(self._standing_line(standing), "bold"), workers)
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit here, in the middle of a study."""
+        self.quiet = True
+
+
+@contextmanager
+def watch(config: StudyConfig) -> Iterator[Observer]:
+    console = _Console(stderr=True, highlight=False)
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield PlainProgress(config, console)
+        return
+    progress = LiveProgress(config, console)
+    live = Live(progress, console=console, transient=True, refresh_per_second=2)
+    live.start()
+    try:
+        yield progress
+    finally:
+        with suppress(OSError):
+            live.stop()

@@ -1,0 +1,107 @@
+"""The end of a study on standard output: the table, the verdict and the command."""
+
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from optiserve.cli import wording
+from optiserve.config.study import StudyConfig
+from optiserve.records.metrics import Latency, Metrics
+from optiserve.records.trial import TrialResult
+from optiserve.report.diagnosis import diagnose
+from optiserve.report.export import launch_command
+from optiserve.store.stored import StoredRun
+
+MOST_ROWS = 12
+_OUTCOME_STYLES = {"better": "bold green", "no_result": "bold red"}
+
+
+def print_summary(stored: StoredRun) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 160
+
+    def say(text: str = "", style: str = "") -> None:
+        console.print(Text(text, style), soft_wrap=True)
+
+    config, verdict = stored.config, stored.state.verdict
+    source = "measured on vLLM" if config.engine.kind == "vllm" else config.engine.kind.upper()
+    shown = _best_first(config, stored.searched)
+    say(f"\nSearch ({source})", "bold")
+    console.print(_table(config, shown[:MOST_ROWS]))
+    if len(shown) > MOST_ROWS:
+        say(f"{len(shown) - MOST_ROWS} more trials are in the report.", "dim")
+    if stored.reruns:
+        say(f"\nFresh reruns, which alone decide ({source})", "bold")
+        console.print(_table(config, sorted(stored.reruns, key=lambda rerun: rerun.number)))
+
+    for finding in diagnose(stored):
+        say(f"\n{finding.title}", "bold")
+        say(" ".join(filter(None, [finding.evidence, finding.next_step])))
+    if verdict is not None:
+        say(f"\n{verdict.summary}", _OUTCOME_STYLES.get(verdict.outcome, "bold"))
+        for note in verdict.notes:
+            say(note)
+        for winner in (result for result in stored.searched if result.number == verdict.winner):
+            say(f"\n{launch_command(stored, winner)}", "cyan")
+    say(f"\nRun:    {stored.layout.folder}")
+    say(f"Report: {stored.layout.report}")
+
+
+def _best_first(config: StudyConfig, results: Sequence[TrialResult]) -> list[TrialResult]:
+    """The baseline, the ranked trials, and then the others."""
+    sign = -1 if config.objectives[0].maximize else 1
+    return sorted(
+        results,
+        key=lambda r: (
+            not r.trial.is_baseline,
+            r.state != "complete",
+            r.score is None,
+            sign * (r.score or 0.0),
+        ),
+    )
+
+
+def _table(config: StudyConfig, results: Sequence[TrialResult]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("trial", no_wrap=True)
+    table.add_column("settings", overflow="fold")
+    headers = ["TTFT ms\np50/p99", "TPOT ms\np50/p99", "output\ntok/s", "goodput\nreq/s"]
+    for header in [*headers, *(["inside\nSLO"] if config.slo else [])]:
+        table.add_column(header, justify="right", no_wrap=True)
+    plain = [objective.label for objective in config.objectives] == ["goodput"]
+    if with_score := not plain or len(config.benchmark.runs) > 1:
+        table.add_column("score", overflow="fold")
+
+    for result in results:
+        name = "base" if result.trial.is_baseline else str(result.number)
+        name += f" r{result.trial.round}" if result.trial.round else ""
+        settings = Text(str(result.candidate))
+        if result.failure:
+            settings.append(f"\n{wording.outcome(config, result)}", "yellow")
+        first = [Text(name), settings]
+        score = [Text(wording.score(config, result))] if with_score else []
+        if len(result.metrics) == 1:
+            (metrics,) = result.metrics.values()
+            table.add_row(*first, *_cells(config, metrics), *score)
+            continue
+        table.add_row(*first, *[""] * (len(table.columns) - 2 - len(score)), *score)
+        for run, metrics in result.metrics.items():
+            table.add_row("", Text(f"  {run}", "dim"), *_cells(config, metrics))
+    return table
+
+
+def _cells(config: StudyConfig, metrics: Metrics) -> Iterator[str]:
+    yield _pair(metrics.ttft)
+    yield _pair(metrics.tpot)
+    yield wording.number(metrics.output_tokens_per_second)
+    yield wording.number(metrics.goodput)
+    if config.slo:
+        yield f"{metrics.attainment:.0%}"
+
+
+def _pair(latency: Latency | None) -> str:
+    return f"{wording.number(latency.p50)}/{wording.number(latency.p99)}" if latency else "-"

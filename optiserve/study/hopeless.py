@@ -1,0 +1,27 @@
+"""Noticing that every launch fails for one reason, which no further trial will escape."""
+
+import re
+from collections.abc import Sequence
+
+from optiserve.records.failure import Failure, FailureKind
+from optiserve.records.trial import TrialResult
+
+_NOT_A_FAULT = (FailureKind.MISSED_SLO, FailureKind.BROKE_CONSTRAINT, FailureKind.LOST_RACE)
+_MEMORY = (FailureKind.OUT_OF_MEMORY, FailureKind.CANNOT_FIT)
+
+
+def common_failure(searched: Sequence[TrialResult]) -> Failure | None:
+    """The reason that all launches so far share, once there are enough to rule out bad luck.
+
+    Other settings often do cure a lack of memory, and with no baseline the first trials may
+    share one bad value, so both get more launches.
+    """
+    launched = [result for result in searched if result.launched]
+    failures = [r.failure for r in launched if r.failure and r.failure.kind not in _NOT_A_FAULT]
+    if not failures or len(failures) < len(launched):
+        return None
+    # Process ids, times and sizes differ between two tellings of one cause.
+    if len({(one.kind, re.sub(r"[\d.]+", "", one.message)) for one in failures}) > 1:
+        return None
+    doubt = failures[0].kind in _MEMORY or not any(r.trial.is_baseline for r in launched)
+    return failures[0] if len(failures) >= (7 if doubt else 4) else None

@@ -1,0 +1,203 @@
+"""The study, for every engine and execution mode: baseline, search, finalists, verdict."""
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from optiserve.cluster.worker import Worker
+from optiserve.measure.drift import find_drift
+from optiserve.measure.verdict import best_of, decide
+from optiserve.records.machine import Machine
+from optiserve.records.run import SearchEnd
+from optiserve.records.trial import Trial, TrialResult
+from optiserve.records.verdict import Verdict
+from optiserve.search.search import Search
+from optiserve.study.context import Context
+from optiserve.study.crew import Crew, Fits
+from optiserve.study.hopeless import common_failure
+from optiserve.study.observer import Standing
+from optiserve.study.timetable import Timetable
+
+T = TypeVar("T")
+
+
+async def run_loop(
+    context: Context,
+    workers: Sequence[Worker],
+    search: Search,
+    machines: Sequence[Machine] | None = None,
+) -> Verdict:
+    """Take `context.run` from wherever it stands to its verdict. No server outlives the call.
+
+    `machines` are what the workers' `prepare` returned, if that has been done.
+    """
+    if machines is None:
+        machines = [await context.clock.wait(worker.prepare()) for worker in workers]
+    crew = Crew(context, workers, machines)
+    try:
+        return await _Loop(context, crew, search).run()
+    finally:
+        await crew.close()
+
+
+class _Loop:
+    def __init__(self, context: Context, crew: Crew, search: Search) -> None:
+        self._context = context
+        self._config = context.config
+        self._run = context.run
+        self._crew = crew
+        self._search = search
+        self._timetable = Timetable(context)
+        self._search_lock = asyncio.Lock()
+        self._stop_reason: str | None = None
+        self._notes: list[str] = []
+
+    async def run(self) -> Verdict:
+        waiting = await self._consult(lambda: self._search.restore(self._run.searched))
+        self._record_refusals()
+        await self._measure_baseline(waiting)
+        if waiting or self._search_is_open():
+            self._announce_search()
+            async for result in self._crew.run(waiting, self._ask, self._race):
+                await self._tell(result)
+            self._end_search()
+        await self._rerun_interleaved(await self._choose_finalists())
+        return self._decide()
+
+    async def _measure_baseline(self, waiting: list[Trial]) -> None:
+        if self._config.baseline.enabled and self._baseline is None:
+            trial = next((trial for trial in waiting if trial.is_baseline), None)
+            waiting[:] = [other for other in waiting if other is not trial]
+            self._announce("baseline", 0, 1, self._timetable.search_left(None, 1))
+            result = await self._crew.run_alone(trial or await self._consult(self._search.baseline))
+            await self._tell(result)
+        if self._baseline is not None:
+            self._context.guide.learn(self._baseline)
+
+    async def _ask(self, fits: Fits) -> Trial | None:
+        self._stop_reason = self._reason_to_stop()
+        if self._stop_reason:
+            return None
+        trial = await self._consult(lambda: self._search.ask(fits))
+        self._record_refusals()
+        return trial
+
+    def _record_refusals(self) -> None:
+        for refused in self._search.turned_away():
+            self._context.record(replace(refused, started=self._context.clock.now()))
+
+    async def _race(self, trial: Trial, scores: Sequence[float], neighbours: int) -> str | None:
+        if not self._config.benchmark.racing:
+            return None
+        return await self._consult(lambda: self._search.lost_race(trial, scores, neighbours))
+
+    async def _tell(self, result: TrialResult) -> None:
+        """It is stored already, so after a kill at this point `restore` tells Optuna."""
+        await self._consult(lambda: self._search.tell(result))
+        self._announce_search()
+
+    def _reason_to_stop(self) -> str | None:
+        if failure := common_failure(self._run.searched):
+            return f"every launch failed for one reason ({failure})"
+        if not self._timetable.has_room_for_trial():
+            return "the budget leaves no room for another trial"
+        return None
+
+    def _search_is_open(self) -> bool:
+        end, limits = self._run.state.search_end, self._config.optimization
+        if end is None:
+            return True
+        return (limits.trials or math.inf) > (end.trials or math.inf) or (
+            limits.budget or math.inf
+        ) > (end.budget or math.inf)
+
+    def _end_search(self) -> None:
+        reason = self._search.stop_reason or self._stop_reason or "all trials were run"
+        limits = self._config.optimization
+        self._run.update(search_end=SearchEnd(reason, limits.trials, limits.budget))
+        self._context.observer.notice(f"The search has ended: {reason}.")
+
+    async def _choose_finalists(self) -> list[TrialResult]:
+        """The baseline and the best trials, as many as the budget can still rerun."""
+        validation = self._config.analysis.finalist_validation
+        if validation is None:
+            return []
+        finalists = await self._consult(lambda: self._search.finalists(validation.top_k))
+        baseline = self._baseline
+        # A baseline that cannot start will not do so a second time.
+        rerun_baseline = baseline and (baseline.server or baseline.state == "failed")
+        control = [baseline] if baseline and rerun_baseline else []
+        begun = {rerun.number for rerun in self._run.reruns}
+        for count in range(len(finalists), 0, -1):
+            field = [*control, *finalists[:count]]
+            if field[-1].number in begun or self._timetable.has_room_for(field, validation.rounds):
+                return field
+        if finalists and self._timetable.has_room_for(field):
+            return field
+        if finalists:
+            self._notes.append(
+                "The budget left no time to rerun a finalist. Raise it and --resume."
+            )
+        return []
+
+    async def _rerun_interleaved(self, field: list[TrialResult]) -> None:
+        validation = self._config.analysis.finalist_validation
+        if validation is None or not field:
+            return
+        for number in range(1, validation.rounds + 1):
+            await self._rerun_round(field, number, validation.rounds)
+        planned = [r for r in self._run.reruns if (r.trial.round or 0) <= validation.rounds]
+        if find_drift(field, planned, self._config.analysis.drift_threshold):
+            await self._rerun_round(field, validation.rounds + 1, validation.rounds + 1)
+
+    async def _rerun_round(self, field: list[TrialResult], number: int, rounds: int) -> None:
+        """Every other round runs backwards, so that a steady drift favours nobody."""
+        done = {rerun.number for rerun in self._run.reruns if rerun.trial.round == number}
+        # A finalist that was pruned once cannot win, so it is not launched again.
+        out = {
+            r.number for r in self._run.reruns if r.state == "pruned" and not r.trial.is_baseline
+        }
+        if all(one.number in out for one in field if not one.trial.is_baseline):
+            return
+        order = [one for one in field if one.number not in done | out][:: 1 if number % 2 else -1]
+        if not done and not self._timetable.has_room_for(order):
+            self._notes.append(f"The budget left no time for round {number} of the finalists.")
+            return
+        for position, one in enumerate(order):
+            left = order[position:] + field * (rounds - number)
+            seconds = self._timetable.reruns_left(left)
+            finished = len(self._run.reruns)
+            self._announce("finalists", finished, finished + len(left), seconds)
+            rivals = [rival.candidate for rival in field]
+            await self._crew.run_alone(replace(one.trial, round=number), rivals)
+
+    def _decide(self) -> Verdict:
+        searched = self._run.searched
+        lossy = {r.number: self._context.guide.lossy(r.candidate) for r in searched}
+        verdict = decide(self._config, searched, self._run.reruns, lossy)
+        verdict = replace(verdict, notes=self._notes + verdict.notes)
+        measured = any(result.repeats for result in searched) and not common_failure(searched)
+        status = "completed" if measured else "failed"
+        self._run.update(verdict=verdict, status=status, seconds=self._context.clock.now())
+        return verdict
+
+    async def _consult(self, question: Callable[[], T]) -> T:
+        """The search is not thread-safe, so it gets one question at a time."""
+        async with self._search_lock:
+            return await self._context.clock.compute(question)
+
+    @property
+    def _baseline(self) -> TrialResult | None:
+        return next((result for result in self._run.searched if result.trial.is_baseline), None)
+
+    def _announce_search(self) -> None:
+        done = sum(r.launched and not r.trial.is_baseline for r in self._run.searched)
+        planned = self._search.planned
+        left = None if planned is None else max(0, planned - done)
+        self._announce("search", done, planned, self._timetable.search_left(left, len(self._crew)))
+
+    def _announce(self, stage: str, done: int, planned: int | None, seconds: float | None) -> None:
+        best = best_of(self._config, self._run.searched)
+        self._context.observer.standing(Standing(stage, done, planned, best, seconds))

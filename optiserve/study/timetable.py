@@ -1,0 +1,74 @@
+"""How long the rest of a study will take, and what its budget leaves room for."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from optiserve.records.trial import TrialResult
+from optiserve.study.context import Context
+
+SAFETY = 1.1
+"""Launches vary, and a finalist round that does not fit costs the verdict its interval."""
+FINALISTS_SHARE = 0.6
+"""Rather than give more of a budget than this to reruns, fewer finalists are rerun."""
+
+
+class Timetable:
+    """All estimates come from this run's own trials."""
+
+    def __init__(self, context: Context) -> None:
+        self._config = context.config
+        self._run = context.run
+        self._clock = context.clock
+        self._budget = context.config.optimization.budget or math.inf
+        self._validation = context.config.analysis.finalist_validation
+
+    def has_room_for_trial(self) -> bool:
+        """Whether a whole trial fits before the time that is kept for the finalists."""
+        if math.isinf(self._budget):
+            return True
+        return self._clock.now() + self._whole_trial() + self._reserve() <= self._budget
+
+    def has_room_for(self, launches: Sequence[TrialResult], rounds: int = 1) -> bool:
+        """Whether these trials can all be rerun `rounds` times inside the budget."""
+        return self._clock.now() + rounds * sum(map(self._rerun, launches)) <= self._budget
+
+    def search_left(self, trials: int | None, workers: int) -> float | None:
+        """Seconds to the end of the study, with `trials` still to finish."""
+        launched = [result.seconds for result in self._run.searched if result.launched]
+        estimate = self._budget - self._clock.now()
+        if launched and trials is not None:
+            searching = math.ceil(trials / max(1, workers)) * fmean(launched)
+            estimate = min(estimate, searching + self._reserve() / SAFETY)
+        return None if math.isinf(estimate) else max(0.0, estimate)
+
+    def reruns_left(self, launches: Sequence[TrialResult]) -> float:
+        return sum(map(self._rerun, launches))
+
+    def _whole_trials(self) -> list[TrialResult]:
+        launched = [result for result in self._run.searched if result.launched]
+        return [result for result in launched if result.state == "complete"] or launched
+
+    def _whole_trial(self) -> float:
+        return fmean([result.seconds for result in self._whole_trials()] or [0.0])
+
+    def _rerun(self, result: TrialResult) -> float:
+        """Its time in the search, with as many repeats as a finalist gets."""
+        scored = [repeat.seconds for repeat in result.repeats if repeat.kind == "scored"]
+        if not scored or self._validation is None:
+            return result.seconds
+        wanted = self._validation.repeats * len(self._config.benchmark.runs)
+        return result.seconds + (wanted - len(scored)) * fmean(scored)
+
+    def _reserve(self) -> float:
+        if self._validation is None or not self._whole_trials():
+            return 0.0
+        rerun = SAFETY * fmean(map(self._rerun, self._whole_trials()))
+        baseline = int(self._config.baseline.enabled)
+        for finalists in range(self._validation.top_k, 0, -1):
+            reserve = self._validation.rounds * (finalists + baseline) * rerun
+            if reserve <= FINALISTS_SHARE * self._budget:
+                return reserve
+        # One finalist is worth its share as long as a single tuned trial can run beside it.
+        fits = reserve + (1 + baseline) * self._whole_trial() <= self._budget
+        return reserve if fits else 0.0

@@ -1,0 +1,68 @@
+"""The real loop and search over an engine whose every step a test dictates, in virtual time."""
+
+from dataclasses import dataclass, field
+
+from optiserve.records.machine import Machine, Slot
+from optiserve.records.measurement import Measurement, ServerFacts
+from optiserve.search.search import Search
+from optiserve.store.database import create_study
+from optiserve.store.memory import MemoryRun
+from optiserve.study.clock import VirtualClock
+from optiserve.study.context import Context
+from optiserve.study.local_worker import LocalWorker
+from optiserve.study.loop import run_loop
+from tests.measure.samples import config_with, level
+
+LAUNCH_SECONDS, REPEAT_SECONDS = 100, 10
+
+
+@dataclass
+class Launch:
+    worker: str
+    params: dict
+    began: float
+    seeds: list = field(default_factory=list)
+    ended: float | None = None
+
+
+class Script:
+    """`serve(launch)` gives a repeat's good requests or its level; `start(launch)` may raise."""
+
+    def __init__(self, serve, start=lambda launch: LAUNCH_SECONDS, workers=None, **sections):
+        sections.setdefault("experiment", {"seed": 3})
+        self.config = config_with(**sections)
+        self.serve, self.start = serve, start
+        self.launches = []
+        self.clock = VirtualClock()
+        self.run = MemoryRun.of(self.config, seed=3)
+        self.study = create_study(self.config, None, "scripted")
+        slots = [Slot(name, tuple(devices)) for name, devices in (workers or {"w": ""}).items()]
+        self.workers = [LocalWorker(slot, lambda slot, *_: _Engine(self, slot)) for slot in slots]
+
+    def play(self):
+        search = Search(self.config, self.study, screen=None)
+        context = Context(self.config, self.run, self.clock)
+        return self.clock.run(run_loop(context, self.workers, search))
+
+
+class _Engine:
+    def __init__(self, script, slot):
+        self._script, self._slot, self._launch = script, slot, None
+
+    def prepare(self):
+        return Machine()
+
+    def launch(self, candidate, seed):
+        assert self._launch is None, "a worker's last server must be stopped before its next"
+        self._launch = Launch(self._slot.name, candidate.params, self._script.clock.now())
+        self._script.launches.append(self._launch)
+        return ServerFacts(self._script.start(self._launch))
+
+    def measure(self, run, seed, give_up=None):
+        self._launch.seeds.append(seed)
+        served = self._script.serve(self._launch)
+        return Measurement([level(served) if isinstance(served, int) else served], REPEAT_SECONDS)
+
+    def stop(self):
+        if self._launch is not None:
+            self._launch.ended, self._launch = self._script.clock.now(), None
