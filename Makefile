@@ -1,0 +1,57 @@
+# Every target sets up what it needs, given Python 3.11+ and make.
+PYTHON ?= python3
+DATA ?= ../shared/data
+BIN := .venv/bin
+READY := .venv/.ready
+
+# The `vllm` on PATH if there is one, else one in an environment of its own.
+ifeq ($(shell command -v vllm),)
+VLLM := .venv-vllm/.ready
+WITH_VLLM := PATH="$$PATH:$(CURDIR)/.venv-vllm/bin"
+endif
+
+.PHONY: study demo test test-slow test-real soak soak-real lint format bench
+
+study: $(READY) $(VLLM)
+	$(WITH_VLLM) $(BIN)/python -m optiserve study studies/smollm2.yaml
+
+demo: $(READY)
+	$(BIN)/python -m optiserve study studies/demo.yaml
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal
+
+test-slow: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
+
+test-real: $(READY) $(VLLM)
+	$(WITH_VLLM) $(BIN)/pytest -m real
+
+soak: $(READY)
+	$(BIN)/python -m tests.soak
+
+soak-real: $(READY) $(VLLM)
+	$(WITH_VLLM) $(BIN)/python -m tests.soak --real
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.search "$(DATA)"
+
+$(READY): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "optiserve needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
+
+.venv-vllm/.ready: scripts/install_vllm.py
+	$(PYTHON) scripts/install_vllm.py .venv-vllm
+	touch $@
