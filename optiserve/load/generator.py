@@ -22,6 +22,8 @@ class Target:
     """A folder or a Hub id. With a folder, the load generator needs no network."""
     api_key: str | None = field(default=None, repr=False)
     trust_remote_code: bool = False
+    cache_is_reset: bool = True
+    """Whether its prefix cache is emptied before each run. If not, no prompt is sent twice."""
 
 
 @dataclass(frozen=True)

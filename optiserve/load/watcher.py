@@ -119,6 +119,8 @@ class Watcher:
 
     def end_tree(self, first: int) -> None:
         self.signal_tree(first)
+        # A stopped process would never see it.
+        self.signal_tree(signal.SIGCONT)
         give_up = max(self.deadline, time.monotonic()) + KILL_SECONDS
         while self.reap() and (now := time.monotonic()) < give_up:
             if now >= self.deadline:

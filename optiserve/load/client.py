@@ -1,0 +1,103 @@
+"""What holds for either tool as a client: its environment, and checks on what it measured."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from optiserve.records.request import LoadLevel, Request
+
+_SAMPLE_SECONDS = 1.0
+_SHORTEST_SPAN = 2.0
+_SATURATED = 0.9
+"""A Python process that uses this much of a core keeps its sockets waiting."""
+_LATE_SECONDS = 0.1
+_LATE_SHARE = 0.05
+
+
+def client_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    """The user's environment, with usage reports off and no thread pool to rival the server."""
+    return {
+        **environment,
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def python_path(environment: Mapping[str, str]) -> str:
+    """A PYTHONPATH under which a child finds this very package, installed or not."""
+    ours = str(Path(__file__).parents[2])
+    return os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), ours]))
+
+
+def usable_cores(cores: Sequence[int]) -> int:
+    """How many cores a worker has, given its own, if it was allotted any."""
+    if cores:
+        return len(cores)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def fail_if_short(request: Request, tokens_due: int | None) -> Request:
+    """Make an error of a reply that stops short of a length that was forced on the server.
+
+    Either tool can take a stream that broke off for a success, and a quick one at that.
+    """
+    if request.status != "ok" or tokens_due is None or request.output_tokens >= tokens_due:
+        return request
+    error = f"the stream ended after {request.output_tokens} of {tokens_due} tokens"
+    return replace(request, status="error", error=error)
+
+
+class Bottleneck:
+    """Watches one run for signs that the client, not the server, set the pace."""
+
+    def __init__(self, pids: Callable[[], list[int]], remedy: str) -> None:
+        self._pids = pids
+        self._remedy = remedy
+        self._sampled = -_SAMPLE_SECONDS
+        self._first: dict[int, tuple[float, float]] = {}
+        self._shares: dict[int, float] = {}
+
+    def sample(self) -> None:
+        """Call while requests are flowing, as often as is convenient."""
+        now = time.monotonic()
+        if now - self._sampled < _SAMPLE_SECONDS:
+            return
+        self._sampled = now
+        for pid in self._pids():
+            with contextlib.suppress(psutil.Error):
+                times = psutil.Process(pid).cpu_times()
+                used = times.user + times.system
+                since, used_then = self._first.setdefault(pid, (now, used))
+                if now - since >= _SHORTEST_SPAN:
+                    self._shares[pid] = (used - used_then) / (now - since)
+
+    def warnings(self, levels: Sequence[LoadLevel]) -> list[str]:
+        """Worded without figures, so that a warning that recurs is shown once."""
+        found = []
+        if max(self._shares.values(), default=0.0) >= _SATURATED:
+            found.append(
+                "A client process used a whole core, so latencies may be the client's and not "
+                f"the server's. {self._remedy}"
+            )
+        if any(_sent_late(level.requests) for level in levels):
+            found.append(
+                f"The client sent over {_LATE_SHARE:.0%} of the requests more than "
+                f"{1000 * _LATE_SECONDS:.0f} ms late, so the server did not meet the load that "
+                f"was asked for. Raise any limit on concurrency. {self._remedy}"
+            )
+        return found
+
+
+def _sent_late(requests: Sequence[Request]) -> bool:
+    late = sum(request.dispatch_delay > _LATE_SECONDS for request in requests)
+    return late > max(1, _LATE_SHARE * len(requests))

@@ -1,0 +1,1 @@
+"""GuideLLM, kept warm in a child process that can be killed."""

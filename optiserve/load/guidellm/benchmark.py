@@ -1,0 +1,141 @@
+"""One job through GuideLLM's benchmarker, steered by way of its `Environment` hooks."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from guidellm.benchmark.benchmarker import Benchmarker
+from guidellm.benchmark.entrypoints import resolve_constraints, resolve_profile
+from guidellm.benchmark.schemas import (
+    GenerativeBenchmark,
+    GenerativeBenchmarkAccumulator,
+    GenerativeBenchmarksReport,
+)
+from guidellm.scheduler import NonDistributedEnvironment, SchedulerUpdateAction
+from guidellm.settings import settings
+
+from optiserve.load.generator import LoadResult
+from optiserve.load.guidellm.job import Job
+from optiserve.load.guidellm.prompts import Prompts
+from optiserve.load.guidellm.report import level_of, raw_json
+from optiserve.load.guidellm.scenario import scenario_of
+from optiserve.load.guidellm.senders import Backend, OnePoissonStream
+from optiserve.records.events import Emit, Progress
+
+_PROGRESS_SECONDS = 0.25
+_MOST_IN_ADVANCE = 20_000
+_QUEUED_AHEAD = 256
+
+
+async def run_benchmark(job: Job, emit: Emit, abandoned: threading.Event) -> LoadResult:
+    """Measure every level of the run's profile, or as many as come before it is abandoned."""
+    scenario = scenario_of(job)
+    spec = scenario.spec
+    prompts = Prompts(job, spec)
+    profile = await resolve_profile(spec.profile, resolve_constraints(spec), random_seed=job.seed)
+    report = GenerativeBenchmarksReport(config=scenario)
+    benchmarks = Benchmarker().run(
+        accumulator_class=GenerativeBenchmarkAccumulator,
+        benchmark_class=GenerativeBenchmark,
+        requests=[],
+        backend=Backend(spec.backend),
+        profile=profile,
+        environment=_Steering(job, prompts, emit, abandoned),
+        warmup=spec.profile.warmup,
+        cooldown=spec.profile.cooldown,
+        sample_size=spec.metrics.sample_size,
+        slo=spec.metrics.slo,
+        confidence=None,
+        warnings=[],
+    )
+    try:
+        async for benchmark in benchmarks:
+            report.benchmarks.append(benchmark)
+            if abandoned.is_set():
+                break
+    except (RuntimeError, ValueError):
+        # GuideLLM raises if a level sent nothing, or if a sweep has no success to plan from.
+        nothing_served = not any(done.requests.successful for done in report.benchmarks)
+        if not abandoned.is_set() and not (report.benchmarks and nothing_served):
+            raise
+    finally:
+        await benchmarks.aclose()
+    if profile.conclusion is not None:
+        report.conclusions.append(profile.conclusion)
+    return LoadResult(
+        levels=[level_of(benchmark, prompts.tokens_due) for benchmark in report.benchmarks],
+        files={"guidellm.json": raw_json(report)},
+        abandoned=abandoned.is_set(),
+    )
+
+
+class _Steering(NonDistributedEnvironment):  # type: ignore[misc]
+    """Gives each level its prompts, true Poisson arrivals and a way to stop; reports progress."""
+
+    def __init__(self, job: Job, prompts: Prompts, emit: Emit, abandoned: threading.Event) -> None:
+        super().__init__()
+        self._job = job
+        self._prompts = prompts
+        self._emit = emit
+        self._abandoned = abandoned
+        self._levels = itertools.count()
+        self._reported = 0.0
+
+    async def sync_run_params(
+        self, _: Any, strategy: Any, constraints: dict[str, Any]
+    ) -> tuple[Iterator[Any], Any, dict[str, Any]]:
+        level = next(self._levels)
+        if strategy.type_ == "poisson":
+            workload = self._job.run.workload
+            strategy = OnePoissonStream(
+                rate=strategy.rate,
+                max_concurrency=strategy.max_concurrency,
+                random_seed=hash((self._job.seed, level)),
+                count=None if workload is None else workload.request_count,
+            )
+        # By default an open loop queues 5,120 prompts, made at full speed as it begins.
+        limit = strategy.requests_limit or settings.max_concurrency
+        is_paced = hasattr(strategy, "rate")
+        settings.mp_max_pending_buffer_percent = min(1, _QUEUED_AHEAD / limit) if is_paced else 0.5
+
+        conversations = self._prompts.for_level(level)
+        wanted = itertools.islice(conversations, _foreseen(strategy, constraints, level))
+        made = list(itertools.takewhile(lambda _: not self._abandoned.is_set(), wanted))
+        constraints = {**constraints, "abandoned": self._stop_if_abandoned}
+        return itertools.chain(made, conversations), strategy, constraints
+
+    async def update_run_iteration(self, _: Any, __: Any, ___: Any, state: Any) -> None:
+        now = time.monotonic()
+        total = state.progress.total_requests
+        if now - self._reported >= _PROGRESS_SECONDS or state.processed_requests == total:
+            self._reported = now
+            done = state.successful_requests + state.errored_requests
+            self._emit(Progress("measuring", done, None if total is None else int(total)))
+
+    def _stop_if_abandoned(self, *_: Any) -> Any:
+        if self._abandoned.is_set():
+            return SchedulerUpdateAction(request_queuing="stop", request_processing="stop_all")
+        return SchedulerUpdateAction()
+
+
+def _foreseen(strategy: Any, constraints: dict[str, Any], level: int) -> int:
+    """How many conversations to make before the clock starts: all, if their number is known."""
+
+    def limit(kind: str, field: str) -> float:
+        if kind not in constraints:
+            return math.inf
+        value = getattr(constraints[kind].args, field)
+        return float(value[min(level, len(value) - 1)] if isinstance(value, list) else value)
+
+    count = min(limit("max_requests", "count"), limit("min_requests", "count"))
+    seconds = limit("max_duration", "seconds")
+    if hasattr(strategy, "rate"):
+        count = min(count, strategy.rate * seconds + _QUEUED_AHEAD)
+    elif seconds < math.inf:
+        count = min(count, 2 * (strategy.requests_limit or _QUEUED_AHEAD))
+    if count == math.inf:
+        count = 2 * (strategy.requests_limit or _QUEUED_AHEAD)
+    return int(min(count, _MOST_IN_ADVANCE))

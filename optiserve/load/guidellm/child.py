@@ -1,0 +1,78 @@
+"""The main loop of the process that keeps GuideLLM imported."""
+
+import asyncio
+import contextlib
+import gc
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.util
+import os
+import queue
+import shutil
+import signal
+import tempfile
+import threading
+import traceback
+from multiprocessing.connection import Connection
+
+from optiserve.load.guidellm.job import READY, Job
+from optiserve.records.errors import InputError
+from optiserve.records.failure import FailureKind, StepFailed
+
+_LONGEST_SOCKET_FOLDER = 64
+"""Multiprocessing puts its sockets under the temporary folder, and their paths have 107 bytes."""
+
+
+def main(fd: int) -> None:
+    """Run the jobs that come over the connection `fd`, one at a time, until it is ended."""
+    if len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER:
+        tempfile.tempdir = "/tmp"
+    scratch = multiprocessing.util.get_temp_dir()
+
+    def leave(*_: object) -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, leave)
+    # Senders are forked from a process that has their few modules loaded, and not torch.
+    multiprocessing.set_forkserver_preload(["optiserve.load.guidellm.senders"])
+    multiprocessing.forkserver.ensure_running()
+
+    # Collecting while torch's million objects are made, or ever after, only wastes time.
+    gc.disable()
+    from optiserve.load.guidellm.benchmark import run_benchmark
+
+    gc.freeze()
+    gc.enable()
+
+    connection = Connection(fd)
+    jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    abandoned = threading.Event()
+    threading.Thread(target=_listen, args=(connection, jobs, abandoned), daemon=True).start()
+    connection.send(READY)
+    while job := jobs.get():
+        try:
+            os.chdir(job.cwd)
+            connection.send(asyncio.run(run_benchmark(job, connection.send, abandoned)))
+        except InputError as error:
+            connection.send(error)
+        except Exception as error:
+            traceback.print_exc()
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            connection.send(StepFailed(FailureKind.CLIENT_FAILED, f"GuideLLM failed: {cause}"))
+    leave()
+
+
+def _listen(
+    connection: Connection, jobs: queue.SimpleQueue[Job | None], abandoned: threading.Event
+) -> None:
+    try:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                if isinstance(message := connection.recv(), Job):
+                    abandoned.clear()
+                    jobs.put(message)
+                else:
+                    abandoned.set()
+    finally:
+        jobs.put(None)

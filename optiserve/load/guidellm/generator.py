@@ -1,0 +1,206 @@
+"""The worker's side of GuideLLM: it starts, feeds, times and ends the child."""
+
+import contextlib
+import multiprocessing
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from optiserve.config.benchmark import Run
+from optiserve.config.secrets import Redactor
+from optiserve.config.study import StudyConfig
+from optiserve.load.client import Bottleneck, client_environment, python_path, usable_cores
+from optiserve.load.generator import LoadResult, Target
+from optiserve.load.guidellm.job import ABANDON, READY, Job
+from optiserve.load.process import Process
+from optiserve.records.errors import InputError
+from optiserve.records.events import Emit, LogText, Progress
+from optiserve.records.failure import FailureKind, StepFailed
+
+PROCESSES_VARIABLE = "GUIDELLM__MAX_WORKER_PROCESSES"
+_MOST_PROCESSES = 10
+_IMPORT_SECONDS = 600.0
+"""Torch can take minutes to import from a cold network disk."""
+_WIND_DOWN_SECONDS = 20.0
+_REMEDY = f"Give the worker more cores, or raise {PROCESSES_VARIABLE} under `env`."
+_GONE = "gone"
+# Not `-m`, since multiprocessing would import the main module again in every sender.
+_PROGRAM = "import sys; from optiserve.load.guidellm.child import main; main(int(sys.argv[1]))"
+
+
+class GuideLlm:
+    """Importing GuideLLM takes longer than many a repeat, so one child serves every run."""
+
+    def __init__(
+        self, config: StudyConfig, environment: Mapping[str, str], cores: tuple[int, ...]
+    ) -> None:
+        self._slo = config.slo
+        self._cores = cores
+        self._redactor = Redactor.of(config, environment)
+        # The rest of `env`, such as LD_PRELOAD, is meant for vLLM.
+        ours = {k: v for k, v in config.env.items() if k.startswith(("HF_", "GUIDELLM__"))}
+        self._environment = _child_environment({**environment, **ours}, cores)
+        self._child: _Child | None = None
+        self._lock = threading.Lock()
+        self._abandoned = threading.Event()
+        self._emit: Emit | None = None
+
+    def warm(self) -> None:
+        self._live_child()
+
+    def run(self, target: Target, run: Run, seed: int, timeout: float, emit: Emit) -> LoadResult:
+        self._abandoned.clear()
+        self._emit = emit
+        try:
+            child = self._live_child()
+            if self._await_import(child):
+                child.send(Job(target, run, seed, self._slo, Path.cwd()))
+                return self._await_result(child, timeout, emit)
+            return LoadResult([], abandoned=True)
+        except InputError:
+            raise
+        except BaseException:
+            self._discard_child()
+            raise
+        finally:
+            self._emit = None
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+
+    def close(self) -> None:
+        self.abandon()
+        self._discard_child()
+
+    def _live_child(self) -> "_Child":
+        with self._lock:
+            if self._child is not None and self._child.process.poll() is not None:
+                self._child.process.stop()
+                self._child = None
+            if self._child is None:
+                self._child = _Child(self._environment, self._cores, self._log)
+            return self._child
+
+    def _discard_child(self) -> None:
+        with self._lock:
+            child, self._child = self._child, None
+            if child is not None:
+                child.process.stop()
+
+    def _await_import(self, child: "_Child") -> bool:
+        """False if the run was abandoned first. The import is outside the run's time limit."""
+        deadline = time.monotonic() + _IMPORT_SECONDS
+        while not child.ready and not self._abandoned.is_set():
+            message = child.receive()
+            child.ready = message == READY
+            if message == _GONE and not self._abandoned.is_set():
+                raise self._crash(child)
+            if time.monotonic() > deadline:
+                raise StepFailed(
+                    FailureKind.CLIENT_HUNG, f"GuideLLM did not start in {_IMPORT_SECONDS:g} s"
+                )
+        return not self._abandoned.is_set()
+
+    def _await_result(self, child: "_Child", timeout: float, emit: Emit) -> LoadResult:
+        bottleneck = Bottleneck(child.process.pids, _REMEDY)
+        deadline = time.monotonic() + timeout
+        winding_down = False
+        while time.monotonic() < deadline and (message := child.receive()) != _GONE:
+            if isinstance(message, LoadResult):
+                found = [] if message.abandoned else bottleneck.warnings(message.levels)
+                return replace(message, warnings=[*message.warnings, *found])
+            if isinstance(message, InputError):
+                raise InputError(self._redactor.text(str(message)))
+            if isinstance(message, StepFailed):
+                raise StepFailed(message.failure.kind, self._redactor.text(message.failure.message))
+            if isinstance(message, Progress):
+                bottleneck.sample()
+                emit(message)
+            if self._abandoned.is_set() and not winding_down:
+                winding_down = True
+                child.send(ABANDON)
+                deadline = time.monotonic() + _WIND_DOWN_SECONDS
+        if self._abandoned.is_set():
+            self._discard_child()
+            return LoadResult([], abandoned=True)
+        if time.monotonic() < deadline:
+            raise self._crash(child)
+        raise StepFailed(
+            FailureKind.CLIENT_HUNG,
+            f"GuideLLM did not finish in {timeout:g} s; "
+            "if it needs longer, raise timeouts.benchmark",
+        )
+
+    def _crash(self, child: "_Child") -> StepFailed:
+        status = child.process.wait(1)
+        child.process.stop()
+        last = self._redactor.text("".join(child.process.tail()[-1:])) or "no output"
+        return StepFailed(FailureKind.CLIENT_FAILED, f"GuideLLM exited with {status}: {last}")
+
+    def _log(self, line: str) -> None:
+        if (emit := self._emit) is not None:
+            emit(LogText("benchmark", self._redactor.text(line) + "\n"))
+
+
+class _Child:
+    def __init__(
+        self, environment: Mapping[str, str], cores: tuple[int, ...], log: Callable[[str], None]
+    ) -> None:
+        self.ready = False
+        self._messages: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self.process = Process(
+                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
+                environment,
+                log,
+                grace=1.0,
+                cores=cores,
+                # GuideLLM reads the `.env` of the folder in which it is imported.
+                cwd=Path(__file__).parent,
+                pass_fds=[theirs.fileno()],
+            )
+        # A thread reads, so that a child that freezes in mid-message cannot hold up the worker.
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        """A child that is gone shows in `receive`."""
+        with contextlib.suppress(OSError):
+            self._connection.send(message)
+
+    def receive(self) -> object:
+        """The next message, or None after a moment without one."""
+        try:
+            return self._messages.get(timeout=0.1)
+        except queue.Empty:
+            return None
+
+    def _read(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._messages.put(self._connection.recv())
+        self._messages.put(_GONE)
+
+
+def _child_environment(environment: Mapping[str, str], cores: tuple[int, ...]) -> dict[str, str]:
+    """The study file alone shapes the load, so GuideLLM's own variables are left out but one."""
+    # Half of the cores, since the server's front end needs the rest.
+    processes = min(_MOST_PROCESSES, max(1, usable_cores(cores) // 2))
+    chosen = environment.get(PROCESSES_VARIABLE, str(processes))
+    if not chosen.isdecimal() or int(chosen) < 1:
+        raise InputError(f"{PROCESSES_VARIABLE} is {chosen!r}.\nSet it to a positive integer.")
+    kept = {k: v for k, v in environment.items() if not k.upper().startswith("GUIDELLM__")}
+    return {
+        **client_environment(kept),
+        "PYTHONPATH": python_path(kept),
+        PROCESSES_VARIABLE: chosen,
+        "GUIDELLM__MP_CONTEXT_TYPE": "forkserver",
+        # Each level waits out the first once, and the second about six times.
+        "GUIDELLM__SCHEDULER_START_DELAY_NON_DISTRIBUTED": "0.1",
+        "GUIDELLM__MP_POLL_INTERVAL": "0.04",
+        "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    }

@@ -1,0 +1,25 @@
+"""What a worker and its GuideLLM child say to each other.
+
+The worker sends a `Job`, and perhaps `ABANDON`. The child sends `READY` once; then for each job
+`Progress` events, and last a `LoadResult`, an `InputError` or a `StepFailed`.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from optiserve.config.benchmark import Run
+from optiserve.config.study import Slo
+from optiserve.load.generator import Target
+
+READY = "ready"
+ABANDON = "abandon"
+
+
+@dataclass(frozen=True)
+class Job:
+    target: Target
+    run: Run
+    seed: int
+    slo: Slo | None
+    cwd: Path
+    """What the relative paths in the run's `data` start from."""

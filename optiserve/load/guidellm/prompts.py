@@ -1,0 +1,112 @@
+"""The requests of a job, made by GuideLLM's own data pipeline, and as far as can be, in advance.
+
+Left to itself, GuideLLM makes thousands of spare prompts in another process while it measures.
+"""
+
+import functools
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from datasets import Dataset
+from guidellm.data import DatasetDeserializerFactory, FinalizerRegistry, PreprocessorRegistry
+from guidellm.data.loaders.torch import DatasetsIterator
+from transformers import AutoTokenizer
+
+from optiserve.load.dataset import draw_prompts, lap_tag
+from optiserve.load.guidellm.job import Job
+from optiserve.load.guidellm.senders import ADAPTER_COLUMN
+from optiserve.records.errors import InputError
+
+
+class Prompts:
+    """Gives each load level of a job its own conversations, none of which an earlier one sent."""
+
+    def __init__(self, job: Job, spec: Any) -> None:
+        self._job = job
+        self._is_synthetic = all(data.kind == "synthetic_text" for data in spec.data)
+        self.tokens_due: dict[str, int] = {}
+        """For each request made so far, by id, the reply length that it forces on the server."""
+        try:
+            self._rows = DatasetsIterator(
+                datasets=self._datasets(spec),
+                data_samples=0,
+                preprocessors=[
+                    PreprocessorRegistry.create(step)
+                    for step in (spec.data_column_mapper, *spec.data_preprocessors)
+                ],
+                finalizer=FinalizerRegistry.create(spec.data_finalizer),
+            )
+        except (InputError, ConnectionError, TimeoutError, MemoryError):
+            raise
+        except Exception as error:
+            raise InputError(
+                f"GuideLLM cannot load the data of the run {job.run.name!r}: {error}\n"
+                "Check its `data`, and that the worker can read any file that it names."
+            ) from None
+
+    def for_level(self, level: int) -> Iterator[Any]:
+        workload = self._job.run.workload
+        adapters = itertools.cycle((workload and workload.adapters) or [None])
+        # Synthetic text differs from level to level, and a workload's file comes tagged.
+        is_fresh = self._is_synthetic or workload is not None
+        tag = "" if is_fresh else lap_tag(self._job.seed, level, self._job.target.cache_is_reset)
+        for conversation in self._rows.generator(epoch=level):
+            adapter = next(adapters)
+            for name, node in conversation.nodes.items():
+                request = node.request
+                if adapter is not None:
+                    request.columns[ADAPTER_COLUMN] = [adapter]
+                if tag and name in conversation.root_node_ids:
+                    _put_in_front(tag, request.columns)
+                if self._is_plain(request) and request.output_metrics.text_tokens:
+                    self.tokens_due[request.request_id] = request.output_metrics.text_tokens
+            yield conversation
+
+    def _is_plain(self, request: Any) -> bool:
+        return request.turn_type == "standard" and "completions" in self._job.run.request_format
+
+    def _datasets(self, spec: Any) -> list[Any]:
+        job, workload = self._job, self._job.run.workload
+        if workload is not None and workload.dataset is not None:
+            prompts = draw_prompts(
+                workload.dataset,
+                workload.output_tokens,
+                workload.request_count,
+                job.seed,
+                job.target.cache_is_reset,
+            )
+            rows = [{"prompt": p.text, "output_tokens_count": p.output_tokens} for p in prompts]
+            return [Dataset.from_list(rows)]
+        tokenizer = functools.partial(
+            _tokenizer, spec.tokenizer.model, **spec.tokenizer.load_kwargs
+        )
+        # Levels add their number to the seed, so the seeds of two repeats must lie far apart.
+        seeds = random.Random(job.seed)
+        datasets = []
+        for data in spec.data:
+            seed = seeds.getrandbits(32)
+            dataset = DatasetDeserializerFactory.deserialize(data, tokenizer, seed)
+            if isinstance(dataset, Dataset) and spec.profile.kind != "replay":
+                dataset = dataset.shuffle(seed=seed, keep_in_memory=True)
+            datasets.append(dataset)
+        return datasets
+
+
+@functools.cache
+def _tokenizer(name: str, **options: bool) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"GuideLLM cannot load the tokenizer {name}: {' '.join(str(error).split())}\n"
+            "Set server.tokenizer to a folder or Hub id that has one."
+        ) from None
+
+
+def _put_in_front(tag: str, columns: dict[str, list[Any]]) -> None:
+    for name in ("prefix_column", "text_column"):
+        if (texts := columns.get(name)) and isinstance(texts[0], str):
+            columns[name] = [tag + texts[0], *texts[1:]]
+            return

@@ -1,0 +1,84 @@
+"""A job in GuideLLM's terms."""
+
+from pathlib import Path
+from typing import Any
+
+from guidellm.schemas.benchmark import BenchmarkScenario
+from pydantic import ValidationError
+
+from optiserve.config.benchmark import TEXT_ROUTES, Workload
+from optiserve.load.guidellm.job import Job
+from optiserve.records.errors import InputError
+
+
+def scenario_of(job: Job) -> Any:
+    """GuideLLM's `BenchmarkScenario`. Raises `InputError` for an option that it refuses."""
+    run, target = job.run, job.target
+    body: dict[str, object] = {}
+    if run.request_format in TEXT_ROUTES:
+        body["temperature"] = run.temperature
+    if run.request_format == "/v1/completions":
+        # GuideLLM times only tokens that have text, and a model past its end emits special ones.
+        body["skip_special_tokens"] = False
+    load = {"profile": run.profile, "constraints": list(run.constraints), "data": list(run.data)}
+    spec = {
+        **(load if run.workload is None else _load_of(run.workload)),
+        "backend": {
+            "kind": "openai_http",
+            "target": target.base_url,
+            "model": target.model,
+            "api_key": target.api_key,
+            "request_format": run.request_format,
+            "extras": {"body": body},
+            # The engine watches the server. If that dies, the errors are the result.
+            "validate_backend": False,
+            "http2": False,
+        },
+        "tokenizer": {
+            "kind": "huggingface_auto",
+            "model": target.tokenizer,
+            "load_kwargs": {
+                "trust_remote_code": target.trust_remote_code,
+                "local_files_only": Path(target.tokenizer).is_dir(),
+            },
+        },
+        "seed": {"kind": "static", "value": job.seed},
+        # A sample size of 0 keeps every record and drops their texts.
+        "metrics": {"kind": "generative", "sample_size": 0, "slo": _limits(job)},
+        "outputs": [],
+    }
+    try:
+        return BenchmarkScenario.model_validate({"spec": spec})
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, e['loc'][1:]))}: {e['msg']}" for e in error.errors())
+        raise InputError(
+            f"GuideLLM refuses the run {run.name!r}: {'; '.join(faults)}.\n"
+            "Correct it under benchmark.runs; `guidellm run --help` lists the options."
+        ) from None
+
+
+def _load_of(workload: Workload) -> dict[str, object]:
+    profile: dict[str, object] = {"kind": "concurrent", "streams": workload.concurrency}
+    if workload.rate is not None:
+        profile = {"kind": "poisson", "rate": workload.rate}
+    data: dict[str, object]
+    if workload.dataset is not None:
+        # It stands in the report alone: `prompts.py` reads the file.
+        data = {"kind": "json_file", "path": workload.dataset}
+    else:
+        shared = workload.shared_prefix_tokens
+        data = {
+            "kind": "synthetic_text",
+            "prompt_tokens": (workload.prompt_tokens or 0) - shared,
+            "output_tokens": workload.output_tokens,
+            **({"prefix_tokens": shared, "prefix_count": 1} if shared else {}),
+        }
+    constraints = [{"kind": "max_requests", "count": workload.request_count}]
+    return {"profile": profile, "constraints": constraints, "data": [data]}
+
+
+def _limits(job: Job) -> dict[str, float] | None:
+    if job.slo is None:
+        return None
+    seconds = {"ttft_ms": job.slo.ttft, "tpot_ms": job.slo.tpot, "e2el_ms": job.slo.e2e}
+    return {name: 1000 * limit for name, limit in seconds.items() if limit is not None} or None

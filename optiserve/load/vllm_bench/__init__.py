@@ -1,0 +1,1 @@
+"""`vllm bench serve`, run as a program for each repeat."""

@@ -1,0 +1,60 @@
+"""A load generator as an engine would hold it, with what it emitted."""
+
+import os
+from collections import Counter
+
+from optiserve.config.benchmark import Run
+from optiserve.config.loading import parse_config
+from optiserve.load.generator import Target, load_generator
+from optiserve.records.events import LogText
+
+KEY = "sk-quite-secret-0123456789"
+
+
+def workload(concurrency=4, rate=None, **fields):
+    load = {"concurrency": concurrency} if rate is None else {"rate": rate}
+    sizes = {} if "dataset" in fields else {"prompt_tokens": 64, "output_tokens": 4}
+    return {"workload": {"requests": 8, **sizes, "load": load, **fields}}
+
+
+def serve(standin, *flags, **environment):
+    return standin.serve("--served-model-name", "served", *flags, **environment)
+
+
+def statuses(level):
+    return Counter(request.status for request in level.requests)
+
+
+class Driver:
+    def __init__(self, engine, standin, environment=os.environ, command=None, slo=None, **env):
+        self.model = str(standin.model)
+        self.config = parse_config(
+            {
+                "server": {"model": self.model, "api-key": KEY},
+                "env": env,
+                "tune": {"max-num-seqs": {"values": [1, 2]}},
+                "slo": slo or {"ttft": "150ms", "tpot": "1s"},
+                "benchmark": {"engine": engine},
+                **workload(),
+            }
+        )
+        self.generator = load_generator(self.config, environment, command or standin.command, ())
+        self.events = []
+
+    def __enter__(self):
+        self.generator.warm()
+        return self
+
+    def __exit__(self, *_):
+        self.generator.close()
+
+    def run(self, url, options, seed=1, timeout=120, **target):
+        """Against a stand-in that serves the name `served`, unless `target` says otherwise."""
+        self.events = []
+        target = Target(url, **{"model": "served", "tokenizer": self.model, **target})
+        run = Run.model_validate({"name": "test", **options})
+        return self.generator.run(target, run, seed, timeout, self.events.append)
+
+    @property
+    def log(self):
+        return "".join(event.text for event in self.events if isinstance(event, LogText))
