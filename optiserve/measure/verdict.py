@@ -192,7 +192,7 @@ def _why_nothing(searched: Sequence[TrialResult]) -> str:
     kind, count = Counter(failure.kind for failure in failures).most_common(1)[0]
     example = next(failure for failure in failures if failure.kind is kind)
     if kind is FailureKind.MISSED_SLO:
-        return f"No result: no load meets the SLO ({example.message})."
+        return f"No result: {example.message}."
     return f"No result: {count} of {len(searched)} trials ended with {example}"
 
 

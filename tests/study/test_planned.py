@@ -1,0 +1,78 @@
+"""The planner and the load search inside a study."""
+
+import pytest
+
+from optiserve.records.failure import FailureKind
+from tests.studies import run_here, run_simulated, simulated_study
+
+NO_RERUNS = {"finalist_validation": False}
+
+
+@pytest.mark.parametrize(
+    "optimization", [{"sampler": "grid"}, {"sampler": "tpe", "trials": 8}, {"trials": 8}]
+)
+def test_an_impossible_third_of_the_space_is_never_launched(tmp_path, optimization):
+    tune = {
+        "gpu-memory-utilization": {"values": [0.1, 0.8, 0.9]},
+        "max-num-seqs": {"values": [4, 12, 16, 32]},
+    }
+    run = run_simulated(
+        tmp_path,
+        tune=tune,
+        optimization=optimization,
+        benchmark={"repeats": 1, "racing": False},
+        analysis=NO_RERUNS,
+    )
+    launched = [r for r in run.searched if r.launched and not r.trial.is_baseline]
+    assert len(launched) == 8
+    assert {r.candidate.params["gpu-memory-utilization"] for r in launched} == {0.8, 0.9}
+    assert {r.failure.kind for r in run.searched if not r.launched} <= {FailureKind.CANNOT_FIT}
+    assert all(r.predicted_kv_tokens and r.server.kv_cache_tokens for r in launched)
+
+
+def test_a_value_that_is_vllms_default_is_not_launched_beside_the_baseline(tmp_path):
+    tune = {"max-num-batched-tokens": {"values": [2048, 8192]}}
+    run = run_simulated(tmp_path, tune=tune, analysis=NO_RERUNS)
+    assert [result.candidate.params for result in run.searched] == [
+        {},
+        {"max-num-batched-tokens": 2048},
+    ]
+
+
+def test_tune_auto_is_resolved_and_stored_with_its_reasons(tmp_path):
+    run = run_simulated(tmp_path, tune="auto", optimization={"trials": 3}, analysis=NO_RERUNS)
+    assert run.config.tune
+    assert all(dimension.reason for dimension in run.config.tune.values())
+    assert sum(result.launched for result in run.searched) == 4
+
+
+def capacity_study(folder, **sections):
+    workload = {"load": "capacity", "requests": 400}
+    tune = {"max-num-seqs": {"values": [32]}}
+    return simulated_study(folder, workload=workload, tune=tune, **sections)
+
+
+def test_every_launch_searches_its_own_load_and_scores_on_other_seeds(tmp_path):
+    run = run_here(capacity_study(tmp_path, slo={"ttft": "300ms"}))
+    assert run.state.verdict.outcome == "better"
+    for result in (*run.searched, *run.reruns):
+        probes = {repeat.seed for repeat in result.repeats if repeat.kind == "probe"}
+        scored = [repeat for repeat in result.repeats if repeat.kind == "scored"]
+        assert len(probes) >= 2
+        assert len(scored) == 3
+        assert not probes & {repeat.seed for repeat in scored}
+        assert {repeat.levels[0].rate for repeat in scored} == set(result.capacity.values())
+
+
+def test_no_load_meets_the_slo_is_a_result_that_names_the_limit(tmp_path):
+    run = run_here(capacity_study(tmp_path, slo={"tpot": "1ms"}))
+    assert (run.state.status, run.state.verdict.outcome) == ("completed", "no_result")
+    assert run.state.verdict.summary.lower().count("no load meets the slo") == 1
+    assert "slo.tpot" in run.state.verdict.summary
+
+
+def test_a_warm_start_leads_with_the_earlier_runs_best(tmp_path):
+    earlier = run_simulated(tmp_path / "earlier", analysis=NO_RERUNS).layout.folder
+    optimization = {"trials": 2, "warm_start": [str(earlier)]}
+    run = run_simulated(tmp_path / "later", optimization=optimization, analysis=NO_RERUNS)
+    assert run.searched[1].candidate.params == {"max-num-seqs": 32}
