@@ -87,19 +87,19 @@ def predict(
     first_round = concurrency / requests
     loaded = 1 - first_round / 2
 
-    lockstep = step.constants.lockstep
     fill = max(1.0, min(batch, replica.room(0) / replica.fresh))
-    group = 1 + lockstep * (fill - 1)
-    steps, mixed = replica.prefill(batch - group, group)
     full_steps, full = replica.prefill(0, fill)
     each_prompt = full_steps * full / fill
+    # With short outputs several streams come back in every step, and their prompts share it.
+    group = min(fill, max(1.0, batch / lengths.output))
+    steps, mixed = replica.prefill(batch - group, group)
     decode = replica.decode(batch)
     stalls = (batch - group) / group * steps * max(mixed - decode, 0.0)
     tpot = decode + min(loaded * stalls / lengths.output, full)
 
-    others = 1 - 1 / batch
-    wait = others * WAITED_STEPS * (tpot + lockstep * max(mixed - tpot, 0.0))
-    served = step.constants.request_seconds + steps * mixed + wait
+    constants = step.constants
+    wait = WAITED_STEPS * tpot + constants.lockstep * steps * mixed + constants.crowding_seconds
+    served = constants.request_seconds + steps * mixed + (1 - 1 / batch) * wait
     generation = (lengths.output - 1) * tpot
     queued = max(
         (streams / batch - 1) * (served + generation),
