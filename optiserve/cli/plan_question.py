@@ -14,6 +14,7 @@ from optiserve.config.flag_names import flag_value, long_name
 from optiserve.config.gpu_fit import gpus_needed
 from optiserve.config.loading import load_config, parse_config
 from optiserve.config.study import StudyConfig
+from optiserve.engines.vllm.environment import cpu_cache_gib, sizes_cpu_cache
 from optiserve.gpus.catalogue import Card, card_of, find_card
 from optiserve.gpus.nvml import visible_gpus
 from optiserve.plan.assessment import Traffic
@@ -38,6 +39,8 @@ class Question:
     version: str | None = None
     flags: FlagHelp | None = None
     """Those of this machine's vLLM, when the question is about this machine."""
+    cpu_cache_gib: int | None = None
+    """What a study here would give the CPU build, if the user has not said."""
 
     @classmethod
     def of(cls, file: Path | None, model: str | None, flags: list[str]) -> "Question":
@@ -49,7 +52,10 @@ class Question:
 
     @property
     def env(self) -> dict[str, str]:
-        return {**os.environ, **(self.study.env if self.study else {})}
+        env = {**os.environ, **(self.study.env if self.study else {})}
+        if self.cpu_cache_gib and not sizes_cpu_cache(self.settings, env):
+            env["VLLM_CPU_KVCACHE_SPACE"] = str(self.cpu_cache_gib)
+        return env
 
     @property
     def simulated(self) -> bool:
@@ -117,7 +123,14 @@ class Question:
         idle = sorted(machine.gpus, key=lambda gpu: -gpu.memory_free_gib)
         chosen = replace(machine, gpus=tuple(idle[: gpus_needed(self.settings)]))
         hardware = replace(Hardware.of_machine(chosen), count=len(idle) or None)
-        return replace(self, hardware=hardware, version=version, flags=vllm.help if vllm else None)
+        on_cpu = hardware.known and hardware.card is None
+        return replace(
+            self,
+            hardware=replace(hardware, count=None) if on_cpu else hardware,
+            version=version,
+            flags=vllm.help if vllm else None,
+            cpu_cache_gib=cpu_cache_gib(shares_machine=False) if on_cpu else None,
+        )
 
 
 _ANY_WORKLOAD = {"prompt_tokens": 1, "output_tokens": 1, "load": {"concurrency": 1}}

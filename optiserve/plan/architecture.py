@@ -25,7 +25,7 @@ def shape_of(name: str, config: Mapping[str, Any]) -> ModelShape:
         return _shape_of(name, config)
     except UnknownModel as error:
         raise UnknownModel(f"The planner cannot size {name}: {error}.") from None
-    except (TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, re.error) as error:
         raise UnknownModel(
             f"The planner cannot size {name}: its config.json has an unexpected form ({error})."
         ) from None
@@ -134,6 +134,8 @@ def _encoder_parameters(outer: Mapping[str, Any], text_hidden: int) -> int:
         if "embed_dim" in values:
             hidden = tower.count("embed_dim")
             width = int(hidden * tower.get("mlp_ratio", 4))
+        if tower.get("model_type", "").startswith("glm4v"):
+            width = tower.count("out_hidden_size")
         gated = tower.get("hidden_act") == "silu" or "pixtral" in tower.get("model_type", "")
         block = hidden * (4 * hidden + (3 if gated else 2) * width)
         total += tower.count("num_hidden_layers") * block + 4 * hidden * text_hidden

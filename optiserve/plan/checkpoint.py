@@ -1,5 +1,6 @@
 """A model's config and safetensors headers, from a folder, the Hugging Face cache or the Hub."""
 
+import contextlib
 import json
 import math
 import re
@@ -63,7 +64,7 @@ def read_hub(model: str, revision: str | None) -> Checkpoint:
     """Fetch the config and the headers. Nothing is stored, and no weight is downloaded."""
     from huggingface_hub import HfApi
 
-    config = _parse(_fetch_config(model, revision), f"The config.json of {model}")
+    config = _fetch(model, "config.json", revision)
     try:
         headers = HfApi().get_safetensors_metadata(
             model, revision=revision, timeout=HUB_TIMEOUT_SECONDS
@@ -71,12 +72,17 @@ def read_hub(model: str, revision: str | None) -> Checkpoint:
     except Exception:
         # Headers only refine the config's account, and the client fails in many ways.
         return Checkpoint(config)
-    tensors = (
+    tensors = tuple(
         Tensor(name, tensor.dtype, math.prod(tensor.shape))
         for file in headers.files_metadata.values()
         for name, tensor in file.tensors.items()
     )
-    return Checkpoint(config, tuple(tensors))
+    packed = any(tensor.dtype.startswith(("F8", "U8", "I32")) for tensor in tensors)
+    for name in _QUANTIZATION_FILES:
+        if packed and not config.get("quantization_config"):
+            with contextlib.suppress(InputError):
+                config["quantization_config"] = _fetch(model, name, revision)
+    return Checkpoint(config, tensors)
 
 
 def is_hub_id(model: str) -> bool:
@@ -86,7 +92,7 @@ def is_hub_id(model: str) -> bool:
     )
 
 
-def _fetch_config(model: str, revision: str | None) -> bytes:
+def _fetch(model: str, name: str, revision: str | None) -> dict[str, Any]:
     # The Hub client's own download retries for minutes when there is no network.
     import httpx
     from huggingface_hub import constants, hf_hub_url
@@ -97,7 +103,7 @@ def _fetch_config(model: str, revision: str | None) -> bytes:
         raise HubUnavailable(f"{model} is not cached, and HF_HUB_OFFLINE is set.\n{remedy}.")
     try:
         response = httpx.get(
-            hf_hub_url(model, "config.json", revision=revision),
+            hf_hub_url(model, name, revision=revision),
             headers=build_hf_headers(),
             timeout=HUB_TIMEOUT_SECONDS,
             follow_redirects=True,
@@ -113,7 +119,7 @@ def _fetch_config(model: str, revision: str | None) -> bytes:
             f"misspelled, or the model is gated or private.\n{remedy}, or get access and set "
             "HF_TOKEN."
         )
-    return response.content
+    return _parse(response.content, f"The {name} of {model}")
 
 
 def _parse(text: bytes, source: str) -> dict[str, Any]:

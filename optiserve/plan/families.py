@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ NESTED_DEFAULTS: dict[str, Mapping[str, object]] = {
 
 _PLAIN = Family()
 _QWEN2 = Family(tool_parser="hermes")
-_QWEN3 = Family({"head_dim": 128}, tool_parser="hermes", reasoning_parser="qwen3")
+_QWEN3 = Family(tool_parser="hermes", reasoning_parser="qwen3")
 _QWEN35 = Family({"full_attention_interval": 4}, True, True, "qwen3_coder", "qwen3")
 _MISTRAL = Family(tool_parser="mistral")
 _GLM = Family(tool_parser="glm45", reasoning_parser="glm45")
@@ -111,7 +111,7 @@ FAMILIES: dict[str, Family] = {
     "qwen2_5_vl_text": _QWEN2,
     "qwen2_moe": _QWEN2,
     "qwen2_vl_text": _QWEN2,
-    "qwen3": _QWEN3,
+    "qwen3": replace(_QWEN3, defaults={"head_dim": 128}),
     "qwen3_5_moe_text": _QWEN35,
     "qwen3_5_text": _QWEN35,
     "qwen3_moe": _QWEN3,

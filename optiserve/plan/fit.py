@@ -49,6 +49,8 @@ class Correction:
     """Bytes of cache per GPU."""
     scale: float = 1.0
     """Of the tokens that those bytes hold."""
+    cpu_cache: float | None = None
+    """The bytes that the CPU build took when nothing fixed their number."""
 
     def applied(self, memory: Memory) -> Memory:
         if self.measured is None:
@@ -98,6 +100,7 @@ class Fit:
         if args.kv_cache_bytes and not args.blocks_override:
             widest = max(self._layout.block_bytes(stage.layers) for stage in stages)
             self._fixed_blocks = int(args.kv_cache_bytes // widest)
+        self._cpu_cache = correction.cpu_cache
 
     def plan(self) -> Plan:
         args = self._args
@@ -143,20 +146,22 @@ class Fit:
     def correction(self, tokens: int, cache_bytes: float | None) -> Correction:
         """What makes this estimate agree with a server that logged `tokens` and `cache_bytes`."""
         context = self._args.max_model_len
-        if self._unknown():
+        if self._args.kv_bytes is None or not self._weights_known() or not self._hardware.known:
             return Correction()
-        if self._fixed_blocks is not None:
-            expected = self._layout.tokens(self._fixed_blocks, context)
-            return Correction(scale=tokens / expected if expected else 1.0)
         many = 2**20
         blocks = round(tokens * many / max(1, self._layout.tokens(many, context)))
-        # The logged size is rounded, so it counts only where it shows the layout to be wrong.
-        if cache_bytes and abs(cache_bytes - blocks * self._block) > _MARGIN:
+        if self._fixed_blocks is not None:
+            blocks = self._fixed_blocks
+        elif cache_bytes and abs(cache_bytes - blocks * self._block) > _MARGIN:
+            # The logged size is rounded, so it counts only where it shows the layout to be wrong.
             blocks = int(cache_bytes // self._block)
-        offset = (blocks + 0.5) * self._block - self._gpus[0].room
-        return Correction(
-            self._gpus[0], offset, tokens / max(1, self._layout.tokens(blocks, context))
-        )
+        found = Correction(scale=tokens / (self._layout.tokens(blocks, context) or tokens))
+        size = (blocks + 0.5) * self._block
+        if self._fixed_blocks is not None:
+            return found
+        if not self._gpus:
+            return replace(found, cpu_cache=size)
+        return replace(found, measured=self._gpus[0], offset=size - self._gpus[0].room)
 
     def _weights_known(self) -> bool:
         quantization = self._args.quantization
@@ -171,7 +176,7 @@ class Fit:
             return "Unknown: the planner cannot size a cache of this kv-cache-dtype."
         if not self._hardware.known:
             return "Unknown: no NVIDIA GPU was found. Name a card with --gpu."
-        if not self._gpus and self._fixed_blocks is None:
+        if not self._gpus and self._fixed_blocks is None and self._cpu_cache is None:
             return (
                 "Unknown: the CPU build sizes its cache from the RAM that is free at start-up. "
                 "Set VLLM_CPU_KVCACHE_SPACE (in GiB) in env to fix it."
@@ -185,7 +190,11 @@ class Fit:
         return max(0, min(int(room(gpu) // self._block_bytes(gpu)) for gpu in self._gpus))
 
     def _blocks(self, room: Callable[[Memory], float]) -> int:
-        return self._room_in_blocks(room) if self._fixed_blocks is None else self._fixed_blocks
+        if self._fixed_blocks is not None:
+            return self._fixed_blocks
+        if self._cpu_cache is not None:
+            return int(self._cpu_cache // self._block)
+        return self._room_in_blocks(room)
 
     def _cautious_blocks(self) -> int:
         return self._blocks(lambda gpu: gpu.cold_room - _MARGIN)
@@ -203,11 +212,12 @@ class Fit:
             # Releases differ in the tokens in flight that they reserve beside a window.
             least = CacheLayout(self._shape, replace(args, batches_in_flight=1))
             best = self._blocks(lambda gpu: gpu.best_room) * max(1.0, self._scale)
+            bounded = bool(self._gpus) or self._fixed_blocks is not None
             need = self._layout.request_blocks(context) * self._block / self._scale
             longest = self.longest_context(cautious=True)
             remedy = f"Set max-model-len to {longest} or less" if longest else "Free some memory"
             yield (
-                best < least.request_blocks(1 if args.auto_fit else context),
+                bounded and best < least.request_blocks(1 if args.auto_fit else context),
                 f"One request of {context:,} tokens needs {need / GIB:.2f} GiB of KV cache, and "
                 f"{blocks * self._block / GIB:.2f} GiB is left for it on {self._hardware}. "
                 f"{remedy}, or give the cache more room.",

@@ -44,6 +44,11 @@ class HfConfig:
                 return self._values[name]
         return self._defaults.get(key, default)
 
+    def of_layer(self, index: int) -> "HfConfig":
+        """With the values that one layer overrides."""
+        overrides = {int(key): own for key, own in self.get("per_layer_config", {}).items()}
+        return HfConfig({**self._values, **overrides.get(index, {})}, self._defaults)
+
     def count(self, key: str, default: int | None = None) -> int:
         """A whole number. With no default it must be there and positive."""
         value = self.get(key, default)

@@ -7,14 +7,20 @@ from optiserve.plan.hf_config import HfConfig
 from optiserve.plan.shape import Attention, Layer, State, UnknownModel
 
 _NEMOTRON_BLOCKS = {"M": "mamba", "*": "full_attention", "-": "mlp", "E": "moe"}
+_ATTENTION_KINDS = (
+    "attention",
+    "chunked_attention",
+    "full_attention",
+    "indexed_attention",
+    "sliding_attention",
+)
 _MOST_LAYERS = 2000
 
 
 def read_layers(config: HfConfig, family: str) -> tuple[Layer, ...]:
     """Every block in order. Raises `UnknownModel` for a kind of block that it cannot size."""
-    return tuple(
-        _layer(config, family, index, kind) for index, kind in enumerate(_kinds(config, family))
-    )
+    kinds = enumerate(_kinds(config, family))
+    return tuple(_layer(config.of_layer(index), family, index, kind) for index, kind in kinds)
 
 
 def head_size(config: HfConfig) -> int:
@@ -42,10 +48,11 @@ def expert_width(config: HfConfig) -> int:
 def _kinds(config: HfConfig, family: str) -> list[str]:
     if pattern := config.get("hybrid_override_pattern"):
         return [_NEMOTRON_BLOCKS.get(letter, letter) for letter in pattern]
-    count = config.count("num_hidden_layers")
+    listed = config.get("layer_types", ())
+    count = config.count("num_hidden_layers", len(listed) or None)
     if count > _MOST_LAYERS:
         raise UnknownModel(f"its config.json gives {count} layers")
-    if (listed := config.get("layer_types")) and len(listed) >= count:
+    if len(listed) >= count:
         return [str(kind) for kind in listed[:count]]
     return [_kind(config, family, index) for index in range(count)]
 
@@ -84,16 +91,15 @@ def _layer(config: HfConfig, family: str, index: int, kind: str) -> Layer:
     if kind in ("mlp", "moe"):
         return _with_feed_forward(Layer(None, unquantized=hidden), config, family, kind == "moe")
     mixer = _mixer(config, kind)
-    shares_cache = index >= config.count("num_hidden_layers", 0) - (
-        shared := config.count("num_kv_shared_layers", 0)
-    )
-    if shared and shares_cache:
+    sharing = config.count("num_kv_shared_layers", 0)
+    shares_cache = sharing and index >= config.count("num_hidden_layers") - sharing
+    if shares_cache:
         mixer = replace(mixer, cache=None)
     if family == "nemotron_h" or "mamba" in family:
         return replace(mixer, unquantized=hidden)
     layer = replace(mixer, unquantized=2 * hidden)
     layer = _with_feed_forward(layer, config, family, _is_sparse(config, index))
-    if shared and shares_cache and config.get("use_double_wide_mlp"):
+    if shares_cache and config.get("use_double_wide_mlp"):
         return replace(layer, mlp=2 * layer.mlp)
     return layer
 
@@ -103,7 +109,7 @@ def _mixer(config: HfConfig, kind: str) -> Layer:
         return _gated_delta_net(config)
     if kind in ("mamba", "linear_attention"):
         return _mamba2(config) if config.get("mamba_n_heads") else _mamba1(config)
-    if kind not in ("attention", "full_attention", "sliding_attention", "chunked_attention"):
+    if kind not in _ATTENTION_KINDS:
         raise UnknownModel(f"it has layers of the kind {kind!r}")
     return _latent_attention(config) if config.get("kv_lora_rank") else _attention(config, kind)
 
@@ -181,6 +187,8 @@ def _mamba1(config: HfConfig) -> Layer:
 def _is_sparse(config: HfConfig, index: int) -> bool:
     if config.count("num_experts", 0) < 2 or config.get("enable_moe_block") is False:
         return False
+    if index < len(listed := config.get("mlp_layer_types", ())):
+        return bool(listed[index] == "sparse")
     if period := config.count("expert_layer_period", 0):
         return index % period == config.count("expert_layer_offset", 0)
     step = config.count("decoder_sparse_step", 0) or config.count("interleave_moe_layer_step", 0)

@@ -25,13 +25,13 @@ class Constants:
 
     library_gib: float = 0.25
     """Memory outside PyTorch on one GPU: cuBLAS, loaded kernels."""
-    nvlink_gib: float = 1.86
+    nvlink_gib: float = 1.85
     """More of it for collectives over NVLink."""
-    logit_bytes: float = 14.8
+    logit_bytes: float = 14.9
     """Alive per logit while the sampler is profiled."""
     sorted_logit_bytes: float = 38.4
     """The same in releases that sorted the vocabulary."""
-    graph_kib: float = 235.0
+    graph_kib: float = 270.0
     """Per layer and captured CUDA graph."""
     runner_v2_graph_kib: float = 146.0
 
@@ -53,7 +53,7 @@ def overhead(
     """What vLLM's profiling run would measure on one GPU of `stage`."""
     hidden_states = args.max_num_batched_tokens * shape.hidden_size * args.dtype_bytes
     # Pipeline stages keep a buffer for hidden states and residuals; encoders one for their output.
-    held = 2 * hidden_states * ((args.pipeline_parallel > 1) + args.encoders)
+    held: float = 2 * hidden_states * ((args.pipeline_parallel > 1) + args.encoders)
     held += _expert_workspace(shape, args)
     peak = max(
         _forward_peak(shape, args) + 4 * hidden_states,

@@ -48,6 +48,12 @@ def propose_space(
     }
 
 
+def fewest_gpus(config: StudyConfig, planner: Planner | None, available: int) -> int:
+    """The smallest worker on which a proposed space has trials that start; 1 if unknown."""
+    sizes = _doublings(1, available) if planner else []
+    return next((n for n in sizes if planner and _starts(config, planner, {_TENSOR: n})), 1)
+
+
 def _doublings(low: int, high: int) -> list[int]:
     return [2**power for power in range(24) if low <= 2**power <= high]
 
@@ -72,8 +78,8 @@ def _batch_limits(
     else:
         limits = {seqs, *_doublings(4 if on_cpu else 32, seqs if on_cpu else max(seqs, 512))}
         why = "a lower limit steadies tokens and saves memory, a higher one shortens the queue"
-    ceiling = whole(server, "max-num-batched-tokens")
-    fitting = [limit for limit in limits if limit <= (ceiling or limit)] or [ceiling]
+    ceiling = whole(server, "max-num-batched-tokens") or max(limits)
+    fitting = [limit for limit in limits if limit <= ceiling] or [ceiling]
     yield "max-num-seqs", Dimension(values=tuple(fitting), log=True, reason=why)
 
     lowest = max(64 if on_cpu else 512, whole(server, "max-num-seqs") or 0)

@@ -34,7 +34,7 @@ def resolve_settings(
     `language-model-only` is taken up, unless the model fits only that way.
     """
     env = env or {}
-    given = {flag: value for flag, value in settings.items() if value is not None}
+    given: dict[str, FlagValue] = {k: v for k, v in settings.items() if v is not None}
     found = [s for s in _memory_fraction(planner, given) if s.flag not in given]
     given |= {s.flag: s.value for s in found}
     if planner.shape.multimodal and TEXT_ONLY not in given and _has_text_only(planner):

@@ -1,6 +1,7 @@
 """A model as memory and speed see it: layers, parameters and cache entries."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from optiserve.plan.quantization import Quantization
@@ -98,19 +99,19 @@ class ModelShape:
         """Of the input table. The output head is as large, and is the same tensor if tied."""
         return self.vocabulary * self.hidden_size
 
-    @property
+    @cached_property
     def attention_parameters(self) -> int:
         return sum(layer.attention for layer in self.layers)
 
-    @property
+    @cached_property
     def mlp_parameters(self) -> int:
         return sum(layer.mlp for layer in self.layers)
 
-    @property
+    @cached_property
     def expert_parameters(self) -> int:
         return sum(layer.experts for layer in self.layers)
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         """Of the language model, without the encoders."""
         return (
@@ -125,7 +126,7 @@ class ModelShape:
         idle = 1 - self.experts_per_token / self.experts if self.experts else 0
         return self.parameters - round(self.expert_parameters * idle)
 
-    @property
+    @cached_property
     def attention_layers(self) -> list[Attention]:
         """The layers that keep a KV cache."""
         return [layer.cache for layer in self.layers if isinstance(layer.cache, Attention)]
@@ -134,10 +135,10 @@ class ModelShape:
     def multimodal(self) -> bool:
         return self.encoder_parameters > 0
 
-    @property
+    @cached_property
     def recurrent(self) -> bool:
         return any(isinstance(layer.cache, State) for layer in self.layers)
 
-    @property
+    @cached_property
     def latent(self) -> bool:
         return any(attention.latent for attention in self.attention_layers)

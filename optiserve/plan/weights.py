@@ -1,6 +1,7 @@
 """The bytes of weights that each GPU holds."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from optiserve.plan.engine_args import EngineArgs
@@ -77,11 +78,12 @@ def _stage(
     embeddings = tables * padded_vocabulary(shape) * shape.hidden_size
     embeddings += first * shape.extra_embedding_parameters
     language = embeddings * args.dtype_bytes / args.tensor_parallel
-    language += sum(_layer_bytes(shape, layer, args) for layer in layers)
+    alike = Counter(layers).items()
+    language += sum(count * _layer_bytes(shape, layer, args) for layer, count in alike)
     encoders = shape.encoder_parameters / args.tensor_parallel if args.encoders else 0
     weights = language * (shape.checkpoint_scale or 1) + encoders * args.dtype_bytes
     weights = max(0, weights - args.offloaded_bytes) + shape.rotary_elements * args.dtype_bytes
-    per_rank = sum(_lora_elements(shape, layer, args.tensor_parallel) for layer in layers)
+    per_rank = sum(n * _lora_elements(shape, layer, args.tensor_parallel) for layer, n in alike)
     lora = args.lora_slots * args.lora_rank * per_rank * args.dtype_bytes
     return Stage(layers, first, last, weights, lora)
 

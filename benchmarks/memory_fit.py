@@ -1,0 +1,241 @@
+"""How well the planner predicts the KV cache that vLLM logs, and whom it refuses.
+
+    python benchmarks/memory_fit.py DATA_FOLDER
+
+The folder holds `kv_startup.csv` and the model configs that its rows name. Each model is predicted
+with constants fitted to the other models' rows. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import csv
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from pathlib import Path
+from statistics import fmean, median
+
+from optiserve.gpus.catalogue import CARDS, find_card
+from optiserve.plan import versions
+from optiserve.plan.architecture import shape_of
+from optiserve.plan.assessment import assess
+from optiserve.plan.engine_args import GIB
+from optiserve.plan.fit import Plan
+from optiserve.plan.hardware import Hardware
+from optiserve.plan.overhead import Constants, Overhead
+from optiserve.plan.planner import Planner
+from optiserve.plan.quantization import from_name
+from optiserve.plan.shape import ModelShape
+from optiserve.plan.weights import stored_bytes
+from optiserve.records.candidate import FlagValue
+
+MEDIAN_TARGET, MEAN_TARGET = 0.02, 0.04
+EXCESS = 1.1
+
+_FLAGS = {
+    "tp": "tensor-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "dtype": "dtype",
+    "kv_cache_dtype": "kv-cache-dtype",
+    "gpu_memory_utilization": "gpu-memory-utilization",
+    "max_model_len": "max-model-len",
+    "max_num_batched_tokens": "max-num-batched-tokens",
+    "max_num_seqs": "max-num-seqs",
+    "enforce_eager": "enforce-eager",
+    "enable_prefix_caching": "enable-prefix-caching",
+    "quantization": "quantization",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One row of the table."""
+
+    cells: dict[str, str]
+    shape: ModelShape
+    settings: dict[str, FlagValue]
+
+    @property
+    def model(self) -> str:
+        """Quantized copies and siblings have one shape, so they are left out together."""
+        shape = self.shape
+        return f"{shape.family} {shape.parameters / 1e9:.1f}B"
+
+    def logged(self, column: str) -> float | None:
+        return float(self.cells[column]) if self.cells.get(column) else None
+
+    def plan(self, constants: Constants) -> Plan:
+        """As `optiserve plan` makes it."""
+        hardware = Hardware(find_card(self.cells["gpu"]))
+        planner = Planner(self.shape, hardware, self.cells["vllm_version"], constants)
+        return assess(planner, self.settings, {}).plan
+
+    def overhead(self, constants: Constants) -> Overhead:
+        memory = self.plan(constants).memory
+        assert memory is not None
+        return memory.overhead
+
+
+def read_launches(folder: Path) -> list[Launch]:
+    with (folder / "kv_startup.csv").open(newline="") as file:
+        return [_launch(folder, row) for row in csv.DictReader(file)]
+
+
+def _launch(folder: Path, row: dict[str, str]) -> Launch:
+    shape = shape_of(row["model"], json.loads((folder / row["config_file"]).read_text()))
+    if shape.quantization is None:
+        shape = replace(shape, quantization=from_name(row["model"]))
+    cells = {
+        flag: row[name] for name, flag in _FLAGS.items() if row.get(name, "") not in ("", "none")
+    }
+    switches: dict[str, FlagValue] = {"True": True, "False": False}
+    return Launch(row, shape, {flag: switches.get(cell, cell) for flag, cell in cells.items()})
+
+
+def fit_constants(launches: list[Launch]) -> Constants:
+    """Each constant is the median of what the rows imply for it.
+
+    A constant that no row speaks of takes the value of its counterpart in other releases, so
+    nothing of a left-out model returns through the shipped values.
+    """
+    warm = [x for x in launches if "COLD" not in x.cells.get("notes", "")]
+    libraries = [(x, value) for x in warm if (value := x.logged("non_torch_gib"))]
+    alone = median(value for x, value in libraries if x.cells["gpu_count"] == "1")
+    shared = [value - alone for x, value in libraries if x.cells["tp"] != "1"]
+
+    def solved(name: str, column: str, part: str, otherwise: float | None = None) -> float:
+        values = [value for x in warm if (value := _implied(x, name, column, part)) is not None]
+        return median(values) if values or otherwise is None else otherwise
+
+    logit = solved("logit_bytes", "peak_activation_gib", "activations")
+    graph = solved("graph_kib", "cudagraph_estimated_gib", "cuda_graphs")
+    return Constants(
+        library_gib=alone,
+        nvlink_gib=median(shared),
+        logit_bytes=logit,
+        sorted_logit_bytes=solved(
+            "sorted_logit_bytes", "peak_activation_gib", "activations", logit
+        ),
+        graph_kib=graph,
+        runner_v2_graph_kib=solved(
+            "runner_v2_graph_kib", "cudagraph_estimated_gib", "cuda_graphs", graph
+        ),
+    )
+
+
+def _implied(launch: Launch, constant: str, column: str, part: str) -> float | None:
+    """The value at which a part of the overhead equals the log; None if it has no effect on it."""
+    logged = launch.logged(column)
+    if logged is None:
+        return None
+    # At such large values the constant's own term is the peak, so the part is linear in it.
+    low, high = (
+        getattr(launch.overhead(replace(Constants(), **{constant: value})), part) / GIB
+        for value in (100.0, 200.0)
+    )
+    return None if low == high else float(100 + 100 * (logged - low) / (high - low))
+
+
+def _errors(pairs: Iterable[tuple[float | None, float | None]]) -> list[float]:
+    return [abs((predicted or 0) / logged - 1) for predicted, logged in pairs if logged]
+
+
+def _summary(errors: list[float]) -> str:
+    return (
+        f"median {median(errors):6.2%}  mean {fmean(errors):6.2%}  worst {max(errors):6.2%}  "
+        f"({len(errors)} rows)"
+    )
+
+
+def accuracy(launches: list[Launch], plans: list[Plan]) -> bool:
+    rows = list(zip(launches, plans, strict=True))
+    print("\nKV tokens, each model left out of the fit")
+    for model in sorted({launch.model for launch in launches}):
+        own = [
+            (p.kv_cache_tokens, x.logged("kv_cache_tokens")) for x, p in rows if x.model == model
+        ]
+        if errors := _errors(own):
+            print(f"  {model:<22}{_summary(errors)}")
+    tokens = _errors((p.kv_cache_tokens, x.logged("kv_cache_tokens")) for x, p in rows)
+    shipped = [(x.plan(Constants()).kv_cache_tokens, x.logged("kv_cache_tokens")) for x in launches]
+    print("\nAll models")
+    for label, errors in {
+        "KV tokens": tokens,
+        "KV memory": _errors((p.kv_cache_gib, x.logged("available_kv_gib")) for x, p in rows),
+        "concurrency": _errors((p.max_concurrency, x.logged("max_concurrency")) for x, p in rows),
+        "weights": _errors((p.weights_gib, x.logged("model_loading_gib")) for x, p in rows),
+        "KV tokens, in sample": _errors(shipped),
+    }.items():
+        print(f"  {label:<22}{_summary(errors)}")
+    return median(tokens) <= MEDIAN_TARGET and fmean(tokens) <= MEAN_TARGET
+
+
+def verdicts(launches: list[Launch], plans: list[Plan]) -> bool:
+    rows = list(zip(launches, plans, strict=True))
+    started = [plan for launch, plan in rows if launch.cells["outcome"] == "ok"]
+    wronged = sum(plan.fits is False and plan.sure for plan in started)
+    doubted = sum(plan.fits is False and not plan.sure for plan in started)
+    print(f"\nOf {len(started)} that started: {wronged} called sure to fail, {doubted} doubtful")
+    refused = True
+    for launch, plan in rows:
+        if (outcome := launch.cells["outcome"]) != "ok":
+            print(f"  {launch.cells['id']} {outcome}: {' '.join([plan.reason, *plan.warnings])}")
+        if outcome == "failed_invalid_config":
+            refused &= plan.fits is False and plan.sure
+    return refused and not wronged
+
+
+def oversized(shape: ModelShape) -> Iterator[tuple[Planner, dict[str, FlagValue]]]:
+    """Cases whose weights, or one full-length request, are 10% or more beyond the card.
+
+    The sizes are lower bounds, worked out here without the planner's memory model.
+    """
+    unbounded = [a for a in shape.attention_layers if a.window is None]
+    releases = ("0.16.0", "0.19.0", "0.32.0", "{}.{}.0".format(*versions.NEWEST))
+    for card, release, ranks in product(CARDS.values(), releases, (1, 2, 4, 8)):
+        weights = stored_bytes(shape) / ranks / GIB
+        request = shape.context * sum(a.token_bytes(ranks, 2) for a in unbounded) / GIB
+        for size, context in ((weights, 256), (request, shape.context)):
+            # The real card where it is small enough, and one cut to just 10% too small.
+            for memory in {min(card.memory_gib, size / EXCESS), size / EXCESS} - {0.0}:
+                planner = Planner(shape, Hardware(replace(card, memory_gib=memory)), release)
+                yield planner, {"tensor-parallel-size": ranks, "max-model-len": context}
+
+
+def refusals(folder: Path) -> bool:
+    files = sorted((folder / "model_configs").glob("*.json"))
+    shapes = [shape_of(file.stem, json.loads(file.read_text())) for file in files]
+    missed = [
+        planner.refusal(settings, {}) is None
+        for shape in shapes
+        for planner, settings in oversized(shape)
+    ]
+    print(
+        f"\nOf {len(missed):,} oversized cases from {len(shapes)} models: {sum(missed)} let through"
+    )
+    return not any(missed)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path, help="the folder that holds kv_startup.csv")
+    folder = parser.parse_args().data
+    if not (folder / "kv_startup.csv").is_file():
+        parser.error(f"{folder} holds no kv_startup.csv; this benchmark needs the start-up logs")
+    launches = read_launches(folder)
+    print("Constants from all rows (shipped in brackets)")
+    for name, value in asdict(fit_constants(launches)).items():
+        print(f"  {name:<22}{value:8.2f}  ({getattr(Constants(), name):g})")
+    without = {
+        model: fit_constants([x for x in launches if x.model != model])
+        for model in {launch.model for launch in launches}
+    }
+    plans = [launch.plan(without[launch.model]) for launch in launches]
+    met = [accuracy(launches, plans), verdicts(launches, plans), refusals(folder)]
+    print("\nAll targets are met." if all(met) else "\nA target is missed.")
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
