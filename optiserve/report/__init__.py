@@ -1,0 +1,1 @@
+"""Diagnosis, the HTML report, data frames and exports, from a stored run alone."""

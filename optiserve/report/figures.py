@@ -1,0 +1,317 @@
+"""The report's figures, as Plotly figures of a loaded run. One with nothing to show has no data.
+
+Plotly reads tags in any text, so names and values from the study are escaped.
+"""
+
+import html
+import itertools
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Literal, TypeAlias
+
+import plotly.graph_objects as go
+
+from optiserve.measure.figures import unit
+from optiserve.records.errors import InputError
+from optiserve.records.trial import TrialResult
+from optiserve.report.comparison import compare
+from optiserve.report.curves import CurvePoint, knee, load_points, pareto_front, time_by_phase
+from optiserve.report.effects import LARGEST_NON_EFFECT, setting_effects
+from optiserve.report.run import Run
+
+__all__ = [
+    "finalists",
+    "front",
+    "history",
+    "importance",
+    "load_curve",
+    "objective_front",
+    "time_spent",
+]
+
+Latency: TypeAlias = Literal["ttft", "tpot", "e2e"]
+
+# Each stands out on white and on near-black, and the first two also to colour-blind readers.
+_BASELINE, _TUNED, _OTHER, _MUTED, _LIMIT = "#d9822b", "#2f7de1", "#2aa198", "#8b95a3", "#e5484d"
+_HOVER = "%{text}<br>%{x:.4~g}, %{y:.4~g}<extra></extra>"
+
+
+def history(run: Run) -> go.Figure:
+    """Each trial's score in the search, and the best so far."""
+    figure = _figure(run, "trial", _objective(run))
+    scored = [result for result in run.stored.searched if result.score is not None]
+    ranked = [result for result in scored if result.state == "complete"]
+    if ranked:
+        pick = max if run.config.objectives[0].maximize else min
+        best = list(itertools.accumulate((result.values[0] for result in ranked), pick))
+        numbers = [*(result.number for result in ranked), run.stored.searched[-1].number]
+        line = {"shape": "hv", "color": _TUNED, "width": 1.5}
+        figure.add_scatter(
+            x=numbers, y=[*best, best[-1]], name="best so far", mode="lines", line=line
+        )
+    _add_trials(figure, run, [(r, r.number, r.values[0]) for r in scored])
+    return figure.update_xaxes(tickformat="d", dtick=1 if len(run.stored.searched) < 10 else None)
+
+
+def importance(run: Run) -> go.Figure:
+    """How far each setting's best value lies from its worst, with the 95% interval."""
+    figure = _figure(run, "best value against worst", "")
+    effects = setting_effects(run.stored)
+    for verdict, name, colour in (
+        ("mattered", "mattered", _TUNED),
+        ("undecided", "not settled", _MUTED),
+        ("no_effect", "did not move anything", _OTHER),
+    ):
+        pairs = [(e.name, e.contrast) for e in effects if e.contrast and e.verdict == verdict]
+        if pairs:
+            figure.add_scatter(
+                x=[contrast.size for _, contrast in pairs],
+                y=[_text(flag) for flag, _ in pairs],
+                error_x={
+                    "array": [c.high - c.size for _, c in pairs],
+                    "arrayminus": [c.size - max(c.low, 0.0) for _, c in pairs],
+                },
+                text=[_text(f"{c.best} against {c.worst}") for _, c in pairs],
+                hovertemplate="%{text}: %{x:+.1%}<extra></extra>",
+                name=name,
+                mode="markers",
+                marker={"color": colour, "size": 10},
+            )
+    if figure.data:
+        figure.add_vrect(0, LARGEST_NON_EFFECT, fillcolor=_MUTED, opacity=0.15, line_width=0)
+    order = [_text(effect.name) for effect in reversed(effects) if effect.contrast]
+    figure.update_yaxes(type="category", categoryorder="array", categoryarray=order)
+    return figure.update_xaxes(tickformat=".0%", rangemode="tozero")
+
+
+def load_curve(
+    run: Run, metric: Latency | Literal["goodput"] = "ttft", benchmark: str | None = None
+) -> go.Figure:
+    """A latency's p95, or goodput, against the load, for the baseline and the best tuned trial.
+
+    It takes two or more loads: a capacity search, or a profile with several levels.
+    """
+    name = _benchmark(run, benchmark)
+    curves = [(side, load_points(side, name, metric)) for side in compare(run.stored).sides]
+    curves = [(side, points) for side, points in curves if len(points) > 1]
+    by_rate = all(point.is_rate for _, points in curves for point in points)
+    figure = _figure(
+        run,
+        "offered load, req/s" if by_rate else "streams",
+        "goodput, req/s" if metric == "goodput" else f"{metric.upper()} p95, ms",
+    )
+    for side, points in curves:
+        colour = _BASELINE if side.result.trial.is_baseline else _TUNED
+        _add_curve(figure, run, side.name, points, colour)
+        if metric != "goodput" and (bend := knee(points)):
+            ring = {"symbol": "diamond-open", "size": 16, "color": colour, "line_width": 1.5}
+            figure.add_scatter(
+                x=[bend.load],
+                y=[bend.value],
+                name=f"knee, {side.name}",
+                text=["knee"],
+                textposition="top left",
+                mode="markers+text",
+                marker=ring,
+                showlegend=False,
+            )
+        if capacity := side.capacity(name):
+            figure.add_vline(capacity, line={"color": colour, "dash": "dot", "width": 1})
+    if metric == "goodput":
+        return figure.update_yaxes(rangemode="tozero")
+    if curves:
+        _add_limit(figure, run, metric, [point.load for _, points in curves for point in points])
+    return _log_if_wide(figure)
+
+
+def front(run: Run, latency: Latency = "tpot", benchmark: str | None = None) -> go.Figure:
+    """Each trial's p99 latency against its throughput, and the trials that none beats on both."""
+    name = _benchmark(run, benchmark)
+    figure = _figure(run, "output tokens/s", f"{latency.upper()} p99, ms")
+    points = [
+        (result, metrics.output_tokens_per_second, spread.p99)
+        for result in run.stored.searched
+        if (metrics := result.metrics.get(name)) and (spread := getattr(metrics, latency))
+    ]
+    _add_front(figure, [(x, y) for _, x, y in points], (True, False))
+    _add_trials(figure, run, points)
+    if points:
+        _add_limit(figure, run, latency, [x for _, x, _ in points])
+    return _log_if_wide(figure)
+
+
+def objective_front(run: Run) -> go.Figure:
+    """The first two objectives against each other, in a study that has several."""
+    objectives = run.config.objectives
+    if len(objectives) < 2:
+        return _figure(run, "", "")
+    figure = _figure(run, _objective(run), _objective(run, 1))
+    points = [(r, r.values[0], r.values[1]) for r in run.stored.searched if r.values]
+    ranked = [(x, y) for result, x, y in points if result.state == "complete"]
+    _add_front(figure, ranked, (objectives[0].maximize, objectives[1].maximize))
+    _add_trials(figure, run, points)
+    return figure
+
+
+def finalists(run: Run) -> go.Figure:
+    """Each finalist's and the baseline's score, from the search through the rounds."""
+    figure = _figure(run, "", _objective(run))
+    stored, tuned = run.stored, compare(run.stored).tuned
+    others = itertools.cycle([_OTHER, "#a371f7", _MUTED])
+    for first in stored.searched:
+        again = [rerun for rerun in stored.reruns if rerun.number == first.number]
+        scored = [launch for launch in (first, *again) if launch.score is not None]
+        if not again or not scored:
+            continue
+        is_best = tuned is not None and first is tuned.result
+        figure.add_scatter(
+            x=[f"round {r.trial.round}" if r.trial.round else "search" for r in scored],
+            y=[launch.score for launch in scored],
+            name=str(first.trial),
+            mode="lines+markers",
+            line_color=_BASELINE
+            if first.trial.is_baseline
+            else _TUNED
+            if is_best
+            else next(others),
+        )
+    rounds = sorted({rerun.trial.round or 0 for rerun in stored.reruns})
+    order = ["search", *(f"round {number}" for number in rounds)]
+    return figure.update_xaxes(categoryorder="array", categoryarray=order)
+
+
+def time_spent(run: Run) -> go.Figure:
+    """Worker time by what it went to, in the search and in the finalists' rounds."""
+    figure = _figure(run, "worker minutes", "")
+    for name, results, colour in (
+        ("search", run.stored.searched, _TUNED),
+        ("finalists", run.stored.reruns, _OTHER),
+    ):
+        if phases := time_by_phase(results):
+            figure.add_bar(
+                x=[seconds / 60 for seconds in phases.values()],
+                y=list(phases),
+                name=name,
+                orientation="h",
+                marker_color=colour,
+                hovertemplate="%{y}: %{x:.1f} min",
+            )
+    figure.update_layout(barmode="stack", legend_traceorder="normal")
+    return figure.update_yaxes(categoryorder="total ascending")
+
+
+def _figure(run: Run, x: str, y: str) -> go.Figure:
+    """A figure that is saved or pasted alone still says which engine made it."""
+    engine = run.stored.state.engine
+    x = x if engine == "vllm" else f"{x} ({engine})".lstrip()
+    axis = {"automargin": True, "zeroline": False, "gridcolor": "rgba(139, 149, 163, 0.22)"}
+    return go.Figure(
+        layout={
+            "template": "none",
+            "xaxis": {**axis, "title": {"text": _text(x), "standoff": 8}},
+            "yaxis": {**axis, "title": {"text": _text(y), "standoff": 8}},
+            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+            "margin": {"l": 10, "r": 12, "t": 36, "b": 10},
+            "showlegend": True,
+        }
+    )
+
+
+def _add_trials(
+    figure: go.Figure, run: Run, points: Sequence[tuple[TrialResult, float, float]]
+) -> None:
+    tuned = compare(run.stored).tuned
+    markers: dict[str, dict[str, Any]] = {
+        "pruned": {"color": _MUTED, "symbol": "circle-open", "size": 7},
+        "complete": {"color": _MUTED, "size": 8},
+        "baseline": {"color": _BASELINE, "symbol": "square", "size": 11},
+    }
+    if tuned:
+        markers[tuned.name] = {"color": _TUNED, "symbol": "star", "size": 15}
+    for name, marker in markers.items():
+        own = [
+            p
+            for p in points
+            if (str(p[0].trial) if str(p[0].trial) in markers else p[0].state) == name
+        ]
+        if own:
+            figure.add_scatter(
+                x=[x for _, x, _ in own],
+                y=[y for _, _, y in own],
+                text=[_label(result) for result, _, _ in own],
+                hovertemplate=_HOVER,
+                name=name,
+                mode="markers",
+                marker=marker,
+            )
+
+
+def _add_front(
+    figure: go.Figure, points: Sequence[tuple[float, float]], maximize: tuple[bool, bool]
+) -> None:
+    if len(best := pareto_front(points, maximize)) > 1:
+        x, y = zip(*best, strict=True)
+        line = {"color": _OTHER, "width": 1.5}
+        figure.add_scatter(x=x, y=y, name="front", mode="lines", line=line, hoverinfo="skip")
+
+
+def _add_curve(
+    figure: go.Figure, run: Run, name: str, points: Sequence[CurvePoint], colour: str
+) -> None:
+    """A load at which the SLO was missed has an open marker."""
+    target = run.config.slo.attainment if run.config.slo else 0.0
+    figure.add_scatter(
+        x=[point.load for point in points],
+        y=[point.value for point in points],
+        text=[f"{name}, {point.attainment:.1%} met" if target else name for point in points],
+        hovertemplate=_HOVER,
+        name=name,
+        mode="lines+markers",
+        line={"color": colour, "width": 1.5},
+        marker={
+            "symbol": ["circle" if p.attainment >= target else "circle-open" for p in points],
+            "size": 7,
+        },
+    )
+
+
+def _add_limit(figure: go.Figure, run: Run, latency: str, xs: Sequence[float]) -> None:
+    """As a trace, so that the axis makes room for it."""
+    if limit := getattr(run.config.slo, latency, None):
+        margin = 0.03 * (max(xs) - min(xs) or fmean(xs))
+        figure.add_scatter(
+            x=[min(xs) - margin, max(xs) + margin],
+            y=[1000 * limit] * 2,
+            name=f"SLO {1000 * limit:g} ms",
+            mode="lines",
+            line={"color": _LIMIT, "dash": "dash", "width": 1.5},
+            hoverinfo="skip",
+        )
+
+
+def _log_if_wide(figure: go.Figure) -> go.Figure:
+    values = [y for trace in figure.data for y in trace.y]
+    if values and 0 < 20 * min(values) < max(values):
+        return figure.update_yaxes(type="log", dtick=1, tickformat=",~g")
+    return figure.update_yaxes(rangemode="tozero")
+
+
+def _benchmark(run: Run, name: str | None) -> str:
+    names = [each.name for each in run.config.benchmark.runs]
+    if name is not None and name not in names:
+        raise InputError(f"This study has no benchmark run {name}.\nIt has: {', '.join(names)}.")
+    return name or names[0]
+
+
+def _objective(run: Run, index: int = 0) -> str:
+    objective = run.config.objectives[index]
+    return ", ".join(filter(None, [objective.label, unit(objective)]))
+
+
+def _label(result: TrialResult) -> str:
+    words = [] if result.trial.is_baseline else str(result.candidate).split(" ")
+    return "<br>".join(_text(line[:60]) for line in (str(result.trial), *words[:12]))
+
+
+def _text(text: str) -> str:
+    return html.escape(text, quote=False)

@@ -1,0 +1,1 @@
+"""The deployment files: each format is a function from a `Deployment` to an `Export`."""

@@ -1,0 +1,41 @@
+"""vLLM's own two forms: the command line and the `--config` file."""
+
+from optiserve.config.flags import render_flags
+from optiserve.records.candidate import FlagValue
+from optiserve.report.deployment import Deployment, Export, secrets_of
+
+
+def command(deployment: Deployment) -> Export:
+    return Export(deployment.shell_line(deployment.arguments) + "\n")
+
+
+def vllm_config(deployment: Deployment) -> Export:
+    """The file holds no variables, so these and any secret stay on the command that reads it."""
+    entries: dict[str, FlagValue] = {"model": deployment.model}
+    outside: list[str] = []
+    for name, value in deployment.settings.items():
+        words = render_flags({name: value}, deployment.flag_help)
+        if words and (entry := _entry(value, words)) and not secrets_of(words):
+            entries |= entry
+        else:
+            outside += words
+    start = deployment.shell_line(["serve", "--config", "FILE.yaml", *outside])
+    notices = []
+    if outside or deployment.env:
+        notices.append(f"The file cannot hold everything. Start the server with: {start}")
+    return Export(deployment.yaml_file([f"Start with: {start}"], entries), notices)
+
+
+def _entry(value: FlagValue, words: list[str]) -> dict[str, FlagValue] | None:
+    """What vLLM's reader turns back into `words`, or None if there is no such entry."""
+    flag, *rest = words
+    name = flag.removeprefix("--")
+    if flag == f"--{name.partition('=')[0]}={value}" and isinstance(value, int | float):
+        return {name.partition("=")[0]: value}
+    if "=" in flag or any(word.startswith("-") for word in rest):
+        return None
+    if not rest:
+        return {name.removeprefix("no-"): not name.startswith("no-")}
+    if isinstance(value, list) and rest != [str(item) for item in value]:
+        return {name: list(rest) if len(rest) > 1 else rest[0]}
+    return {name: rest[0] if isinstance(value, bool) else value}

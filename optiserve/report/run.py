@@ -1,0 +1,141 @@
+"""A stored run as data frames, for notebooks and scripts."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from optiserve.config.study import StudyConfig
+from optiserve.measure.metrics import measured, met
+from optiserve.records.run import RunStatus
+from optiserve.records.trial import Repeat, TrialResult
+from optiserve.records.verdict import Verdict
+from optiserve.store.stored import StoredRun, read_run
+from optiserve.store.tables import Row, metrics_row, repeat_rows, settings_row, trial_row
+
+if TYPE_CHECKING:
+    import optuna
+    import pandas as pd
+
+_TRIAL_COLUMNS = ("trial", "round", "baseline", "state", "reason", "worker", "score")
+_REPEAT_COLUMNS = (*_TRIAL_COLUMNS, "run", "kind", "repeat")
+_REQUEST_COLUMNS = ("trial", "round", "run", "kind", "repeat", "status", "ttft_ms", "tpot_ms")
+
+
+class Run:
+    """A run folder as it was when it was loaded. Each frame is built when it is first used."""
+
+    def __init__(self, stored: StoredRun) -> None:
+        self.stored = stored
+
+    @property
+    def folder(self) -> Path:
+        return self.stored.layout.folder
+
+    @property
+    def config(self) -> StudyConfig:
+        """The resolved study, with its secrets redacted."""
+        return self.stored.config
+
+    @property
+    def status(self) -> RunStatus:
+        return self.stored.state.status
+
+    @property
+    def verdict(self) -> Verdict:
+        """Until the study has decided, its outcome is `no_result`, as in `result.json`."""
+        state = self.stored.state
+        summary = state.error or "The study has not reached a verdict."
+        return state.verdict or Verdict("no_result", None, summary)
+
+    @cached_property
+    def trials(self) -> "pd.DataFrame":
+        """A row for the baseline and each trial of the search."""
+        return self._frame(map(self._trial_row, self.stored.searched), _TRIAL_COLUMNS)
+
+    @cached_property
+    def finalists(self) -> "pd.DataFrame":
+        """A row for each fresh launch of a finalist or the baseline, with its `round`."""
+        return self._frame(map(self._trial_row, self.stored.reruns), _TRIAL_COLUMNS)
+
+    @cached_property
+    def repeats(self) -> "pd.DataFrame":
+        """A row for each repeat and load level. `kind` is `scored`, `warmup` or `probe`."""
+        rows = (row for result, repeat in self._repeats() for row in repeat_rows(result, repeat))
+        return self._frame(rows, _REPEAT_COLUMNS)
+
+    @cached_property
+    def requests(self) -> "pd.DataFrame":
+        """A row for each request. Those that are `measured` make up their repeat's metrics."""
+        import pandas as pd
+
+        # A frame a repeat, since a dict for each of a million requests would fill the memory.
+        frames = [self._frame(self._request_rows(*pair), ()) for pair in self._repeats()]
+        frames = [frame for frame in frames if len(frame)]
+        return pd.concat(frames, ignore_index=True) if frames else self._frame((), _REQUEST_COLUMNS)
+
+    @cached_property
+    def optuna_study(self) -> "optuna.Study":
+        """From the run's database, or if that is not at hand a copy made from the trial files."""
+        from optiserve.report.optuna_study import load_study
+
+        return load_study(self.stored)
+
+    def __repr__(self) -> str:
+        state = self.stored.state
+        return f"<Run {state.name} ({state.engine}, {state.status}): {self.verdict.summary}>"
+
+    def _repeats(self) -> Iterator[tuple[TrialResult, Repeat]]:
+        for result in (*self.stored.searched, *self.stored.reruns):
+            yield from ((result, repeat) for repeat in result.repeats)
+
+    def _trial_row(self, result: TrialResult) -> Row:
+        labels = [objective.label for objective in self.config.objectives]
+        row: Row = {**trial_row(result), "score": result.score}
+        for run, metrics in result.metrics.items():
+            prefix = f"{run}." if len(self.config.benchmark.runs) > 1 else ""
+            figures = {"capacity": result.capacity.get(run), **metrics_row(metrics)}
+            row |= {prefix + name: value for name, value in figures.items()}
+        row |= {f"objective.{a}": b for a, b in zip(labels, result.values, strict=False)}
+        return row | {"started": result.started, "seconds": result.seconds, **settings_row(result)}
+
+    def _request_rows(self, result: TrialResult, repeat: Repeat) -> Iterator[Row]:
+        for level in self.stored.levels(result, repeat):
+            inside = set(map(id, measured(level)))
+            for request in level.requests:
+                yield {
+                    "trial": result.number,
+                    "round": _or_nan(result.trial.round),
+                    "run": repeat.run,
+                    "kind": repeat.kind,
+                    "repeat": repeat.index,
+                    "concurrency": _or_nan(level.concurrency),
+                    "rate": _or_nan(level.rate),
+                    "status": request.status,
+                    "measured": id(request) in inside,
+                    "met": met(request, self.config.slo),
+                    "start": request.start,
+                    "ttft_ms": 1000 * _or_nan(request.ttft),
+                    "tpot_ms": 1000 * _or_nan(request.tpot),
+                    "e2e_ms": 1000 * request.latency,
+                    "prompt_tokens": request.prompt_tokens,
+                    "output_tokens": request.output_tokens,
+                    "error": request.error,
+                }
+
+    def _frame(self, rows: Iterable[Row], always: Sequence[str]) -> "pd.DataFrame":
+        import pandas as pd
+
+        frame = pd.DataFrame(list(rows))
+        frame = frame.reindex(columns=list(dict.fromkeys([*always, *frame.columns])))
+        return frame.assign(engine=self.stored.state.engine)
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """Open a run folder, finished or not. A study's folder means its latest run."""
+    return Run(read_run(Path(folder)))
+
+
+def _or_nan(value: float | None) -> float:
+    return float("nan") if value is None else value

@@ -1,0 +1,38 @@
+"""Numbers and settings as a reader wants them, the same in the terminal and on the page."""
+
+import json
+import math
+from collections.abc import Sequence
+
+from optiserve.records.candidate import FlagValue
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, and never an exponent for a figure of ordinary size."""
+    if value is None or not math.isfinite(value):
+        return "n/a"
+    if abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}" if value else "0"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def setting(value: FlagValue) -> str:
+    if value is None:
+        return "unset"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def listing(items: Sequence[str]) -> str:
+    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
+
+
+def count(how_many: int, noun: str) -> str:
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{how_many:,} {noun}{'' if how_many == 1 else ending}"
