@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import threading
+import time
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class EngineActor:
     def __init__(self) -> None:
         self._feed: queue.SimpleQueue[Event | Outcome] = queue.SimpleQueue()
         self._inbox = Inbox()
+        threading.Thread(target=self._follow_node, args=(os.getppid(),), daemon=True).start()
 
     def site(self) -> Site:
         devices = tuple(str(device) for device in ray.get_gpu_ids())
@@ -75,19 +77,24 @@ class EngineActor:
     def find_file(self, path: str, digest: str) -> str | None:
         return self._inbox.find(path, digest)
 
-    def receive_file(self, path: str, digest: str, chunk: bytes, last: bool) -> str:
-        return self._inbox.receive(path, digest, chunk, last)
+    def receive_file(self, path: str, digest: str, offset: int, chunk: bytes) -> None:
+        self._inbox.receive(path, digest, offset, chunk)
 
     def begin(self, ticket: int, step: str, arguments: tuple[object, ...]) -> None:
         threading.Thread(target=self._run, args=(ticket, step, arguments), daemon=True).start()
 
     def news(self) -> News:
-        """All that has happened since the last call, after a short wait for anything to."""
+        """What has happened since the last call, up to the end of a step.
+
+        Events are gathered for a moment: a call for each log line would take the server's CPU.
+        """
         news: News = []
+        deadline = time.monotonic() + _POLL_SECONDS
         with contextlib.suppress(queue.Empty):
-            news.append(self._feed.get(timeout=_POLL_SECONDS))
-            while True:
-                news.append(self._feed.get_nowait())
+            while (left := deadline - time.monotonic()) > 0:
+                news.append(self._feed.get(timeout=left))
+                if isinstance(news[-1], Outcome):
+                    break
         return news
 
     def close(self) -> None:
@@ -95,6 +102,13 @@ class EngineActor:
             self._engine.close()
         finally:
             self._inbox.close()
+
+    def _follow_node(self, raylet: int) -> None:
+        """End with the node, and so free its GPUs. Ray takes an unreaped raylet for a live one."""
+        while os.getppid() == raylet:
+            time.sleep(_POLL_SECONDS)
+        self._inbox.close()
+        os._exit(1)
 
     def _run(self, ticket: int, step: str, arguments: tuple[object, ...]) -> None:
         try:

@@ -19,6 +19,8 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants
+from ray._private import worker as ray_worker
+from ray._private.services import find_node_ids
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from optiserve.cluster import head
@@ -94,6 +96,12 @@ def existing_ray(address: str, where: str) -> Iterator[None]:
         address = os.environ.get("RAY_ADDRESS", address)
     if address != "auto":
         _check_reachable(address, where)
+    if not find_node_ids():
+        # Ray would wait a minute for one.
+        raise InputError(
+            f"{where}: this machine is not a node of a Ray cluster.\nRun optiserve on one of the "
+            "nodes, or make this machine one with `ray start --address HOST:PORT --num-gpus 0`."
+        )
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(_joined(address, {}))
@@ -197,12 +205,16 @@ def _undoing_rays_changes(
     before = {name: getattr(ray_constants, name) for name in constants}
     environment = dict(os.environ)
     handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
+    listen = ray_worker.listen_error_messages
     vars(ray_constants).update(constants)
+    # It prints pages about each lost node, whatever `log_to_driver` says. A worker reports its own.
+    vars(ray_worker)["listen_error_messages"] = lambda *_: None
     os.environ.update(variables)
     try:
         yield
     finally:
         vars(ray_constants).update(before)
+        ray_worker.listen_error_messages = listen
         for name in set(os.environ) - set(environment):
             del os.environ[name]
         os.environ.update(environment)

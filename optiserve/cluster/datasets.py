@@ -1,9 +1,11 @@
 """A run's local dataset files, carried to a worker that shares no disk with the driver."""
 
+import contextlib
 import hashlib
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -33,32 +35,30 @@ class Inbox:
     """The worker's side: copies live in a temporary folder until it closes."""
 
     def __init__(self) -> None:
-        self._folder: Path | None = None
-        self._whole: dict[str, str] = {}
+        self._folder = Path(tempfile.gettempdir(), f"optiserve-data-{uuid.uuid4().hex}")
 
     def find(self, path: str, digest: str) -> str | None:
-        """Where this node already has that content: in a copy, or at the driver's own path."""
-        if digest in self._whole:
-            return self._whole[digest]
-        try:
-            return path if digest_of(path) == digest else None
-        except OSError:
-            return None
+        """Where this node has that content: in a whole copy, or at the driver's own path."""
+        for place in (str(self._copy(path, digest)), path):
+            with contextlib.suppress(OSError):
+                if digest_of(place) == digest:
+                    return place
+        return None
 
-    def receive(self, path: str, digest: str, chunk: bytes, last: bool) -> str:
-        """Append to the copy of `path`, which keeps its name: loaders go by the suffix."""
-        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="optiserve-data-"))
-        copy = self._folder / digest / Path(path).name
+    def receive(self, path: str, digest: str, offset: int, chunk: bytes) -> None:
+        """Add the next chunk to the copy of `path`. One at offset 0 begins it anew."""
+        copy = self._copy(path, digest)
+        self._folder.mkdir(mode=0o700, exist_ok=True)
         copy.parent.mkdir(exist_ok=True)
-        with copy.open("ab") as file:
+        with copy.open("ab" if offset else "wb") as file:
             file.write(chunk)
-        if last:
-            self._whole[digest] = str(copy)
-        return str(copy)
 
     def close(self) -> None:
-        if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _copy(self, path: str, digest: str) -> Path:
+        # It keeps its name, because loaders go by the suffix.
+        return self._folder / digest / Path(path).name
 
 
 def _texts(value: object) -> Iterator[str]:

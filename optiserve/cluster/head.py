@@ -37,7 +37,11 @@ def end_session(session: int) -> None:
 def _start(folder: str, workers: int) -> None:
     # Imported here, so that a driver that dies meanwhile is noticed at once.
     import ray
+    from ray._private.node import Node
 
+    # Each is a Python process that a study has no use for, and `init` has no option for them.
+    for service in ("start_monitor", "start_log_monitor", "start_api_server"):
+        setattr(Node, service, lambda *_, **__: None)
     context = ray.init(
         address="local",
         num_cpus=workers,

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from optiserve.cluster.actor import EngineActor, Site
 from optiserve.cluster.nodes import Node, NoRoom, Request, assign
-from optiserve.cluster.ray_worker import Placed
+from optiserve.cluster.ray_worker import Placed, dismiss
 from optiserve.cluster.slots import card_name, http_ports, internal_port, share_of
 from optiserve.config.engine import EngineFactory
 from optiserve.config.study import StudyConfig
@@ -85,7 +85,7 @@ class ClusterPlacement:
         elif unlike := self._unlike(seats[0][1]):
             self._notify(f"Left out, because their cards are of another kind: {unlike}.")
         for index in set(range(len(seats))) - set(kept):
-            ray.kill(actors[index])
+            dismiss(actors[index])
         self._requests = [seats[index][0] for index in kept]
         return [self._host(actors[i], *seats[i], sites[i]) for i in kept]
 
@@ -130,7 +130,7 @@ class ClusterPlacement:
                 return self._host(actor, request, node, site)
         except OptiserveError:
             pass
-        ray.kill(actor)
+        dismiss(actor)
         return None
 
     def _host(self, actor: Any, request: Request, node: Node, site: Site) -> Placed:
@@ -183,6 +183,7 @@ def _card(site: Site, node: Node) -> str:
 
 
 def _new_actor(node: Node | None = None, gpus: int = 0) -> Any:
+    _require_link()
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus}
     if node is not None:
         options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
@@ -193,6 +194,7 @@ def _new_actor(node: Node | None = None, gpus: int = 0) -> Any:
 
 def _answer(call: Any, worker: str) -> Any:
     """A request that Ray cannot meet stays pending for ever, so every wait has a limit."""
+    _require_link()
     try:
         return ray.get(call, timeout=_START_SECONDS)
     except ray.exceptions.RayError as error:
@@ -203,3 +205,9 @@ def _answer(call: Any, worker: str) -> Any:
             f"{worker} did not start: {lines[-1]}\nEvery node needs the same optiserve as the "
             "driver, in the Python that runs Ray."
         ) from None
+
+
+def _require_link() -> None:
+    """A replacement may outlast the pool, and Ray would then start itself with its defaults."""
+    if not ray.is_initialized():
+        raise OptiserveError("The study's workers are closed.")

@@ -29,6 +29,12 @@ class Placed:
     slot: Slot
 
 
+def dismiss(actor: Any) -> None:
+    """End an actor. Once the pool has closed, this call would start a Ray with its defaults."""
+    if ray.is_initialized():
+        ray.kill(actor)
+
+
 class RayWorker:
     """A `Worker` whose engine lives in a Ray actor.
 
@@ -75,7 +81,7 @@ class RayWorker:
                 raise
 
     async def revive(self) -> bool:
-        ray.kill(self.actor)
+        await asyncio.to_thread(dismiss, self.actor)
         placed = await asyncio.to_thread(self._replace, self.slot)
         if placed is not None:
             self._adopt(placed)
@@ -126,14 +132,14 @@ class RayWorker:
         if path not in self._sent:
             digest = await asyncio.to_thread(digest_of, path)
             there = await self._get(self.actor.find_file.remote(path, digest))
-            with Path(path).open("rb") as file:
-                while there is None:
-                    chunk = await asyncio.to_thread(file.read, _CHUNK_BYTES)
-                    last = len(chunk) < _CHUNK_BYTES
-                    copy = await self._get(
-                        self.actor.receive_file.remote(path, digest, chunk, last)
-                    )
-                    there = copy if last else None
+            if there is None:
+                with Path(path).open("rb") as file:
+                    for offset in range(0, Path(path).stat().st_size + 1, _CHUNK_BYTES):
+                        chunk = await asyncio.to_thread(file.read, _CHUNK_BYTES)
+                        await self._get(self.actor.receive_file.remote(path, digest, offset, chunk))
+                there = await self._get(self.actor.find_file.remote(path, digest))
+            if there is None:
+                raise StepFailed(FailureKind.BROKEN_MACHINE, f"{path} changed while it was sent")
             self._sent[path] = there
         return self._sent[path]
 

@@ -137,15 +137,18 @@ def _cut(config: StudyConfig, devices: Sequence[str]) -> tuple[list[Share], list
     wanted = 1 if execution.mode == "sequential" else execution.max_parallel_trials or possible
     count = min(possible, wanted)
     if execution.mode == "sequential" and possible > 1:
+        idle = "may stay" if config.auto_tune else "stay"
         notices.append(
-            f"{len(devices) - size} of {len(devices)} GPUs stay idle. With `execution: {{mode: "
+            f"{len(devices) - size} of {len(devices)} GPUs {idle} idle. With `execution: {{mode: "
             f"local_parallel}}`, {possible} trials would run at once."
         )
     elif count < wanted:
         notices.append(f"There are GPUs for {count} trials at once, not {wanted}.")
-    return [
-        (f"worker-{i}", tuple(devices[i * size : (i + 1) * size])) for i in range(count)
-    ], notices
+    if execution.mode == "sequential" and config.auto_tune:
+        # The planner may yet propose a layout over all of them.
+        size = len(devices)
+    shares = [(f"worker-{i}", tuple(devices[i * size : (i + 1) * size])) for i in range(count)]
+    return shares, notices
 
 
 def _usable(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[str], list[str]]:

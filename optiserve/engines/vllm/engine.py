@@ -136,14 +136,14 @@ class VllmEngine:
             self._emit(Progress("measuring"))
             timeout = benchmark_timeout(self._config, run)
             target = replace(server.launch.target, cache_is_reset=cold)
-            monitor = Monitor(server, self._gpus, give_up, self._generator.abandon)
+            monitor = Monitor(server, self._gpus, give_up, timeout, self._generator.abandon)
             try:
                 with monitor:
                     result = self._generator.run(target, run, seed, timeout, self._emit)
             except StepFailed as error:
                 server.check()
                 hung = error.failure.kind is FailureKind.CLIENT_HUNG
-                raise (hung and monitor.blame(timeout)) or error from None
+                raise (hung and monitor.blame()) or error from None
             server.check()
             if result.abandoned and not monitor.gave_up:
                 raise StepFailed(FailureKind.STALLED, "the server stopped answering under load")
@@ -239,7 +239,8 @@ class VllmEngine:
         files = self._weights.fetch(settings, environment)
         if files.offline:
             environment.setdefault("HF_HUB_OFFLINE", "1")
-        warnings = self._claim_gpus(environment.get("CUDA_VISIBLE_DEVICES", ""))
+        visible = environment.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+        warnings = self._claim_gpus(visible[: gpus_needed(settings)])
         if self._cpu_cache_gib and not environments.sizes_cpu_cache(settings, environment):
             environment["VLLM_CPU_KVCACHE_SPACE"] = str(self._cpu_cache_gib)
             warnings.append(
@@ -266,8 +267,7 @@ class VllmEngine:
         stop_command = fill_in(config.execution.stop_command or (), slot, devices, port)
         return Launch(argv, environment, address, port, target, slot.cores, stop_command), warnings
 
-    def _claim_gpus(self, visible: str) -> list[str]:
-        devices = visible.split(",") if visible else []
+    def _claim_gpus(self, devices: Sequence[str]) -> list[str]:
         if held := self._memory.wait(devices, self._config.execution.shutdown_grace):
             raise StepFailed(FailureKind.GPU_BUSY, held)
         self._gpus = find_gpus(devices)

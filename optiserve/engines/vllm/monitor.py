@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Self
 
 from optiserve.engines.vllm.client import NoAnswer, ServerState
+from optiserve.engines.vllm.ports import connections_to
 from optiserve.engines.vllm.server import Server
 from optiserve.gpus.nvml import Reading, gpu_meter
 from optiserve.gpus.sampling import gpu_usage
@@ -22,6 +23,7 @@ _SLOW_SECONDS = 0.5
 _QUICK_SAMPLES = 20
 _SCRAPE_SECONDS = 2.0
 _RECENT_SECONDS = 20.0
+_ENDING_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class _Sample:
     moment: float
     state: ServerState | None
     readings: list[Reading]
+    connections: int
+    """Open to a server without metrics, shortly before the time limit; otherwise 0."""
 
 
 class Monitor:
@@ -39,12 +43,16 @@ class Monitor:
         server: Server,
         gpus: Sequence[Gpu],
         give_up: Backlog | None,
+        timeout: float,
         abandon: Callable[[], None],
     ) -> None:
         self.gave_up = False
         self._server = server
         self._gpus = gpus
         self._give_up = give_up
+        self._timeout = timeout
+        self._window = min(_RECENT_SECONDS, timeout / 2)
+        self._last_stretch = time.monotonic() + timeout - self._window
         self._abandon = abandon
         self._samples: list[_Sample] = []
         self._done = threading.Event()
@@ -78,25 +86,26 @@ class Monitor:
     def gpu(self) -> GpuUsage | None:
         return gpu_usage([(sample.moment, sample.readings) for sample in self._under_load()])
 
-    def blame(self, timeout: float) -> StepFailed | None:
+    def blame(self) -> StepFailed | None:
         """After the load ran out of time: the server's fault, or None if it is the client's."""
-        window = min(_RECENT_SECONDS, timeout / 2)
-        since = self._samples[0].moment + timeout - window if self._samples else 0.0
-        recent = [s.state for s in self._samples if s.state and s.moment >= since]
-        working = len({state.tokens for state in recent}) > 1
-        if working or (not recent and self._server.last_request > since):
+        # The last samples were taken while the client was being ended.
+        since = max(self._last_stretch, time.monotonic() - self._window - _ENDING_SECONDS)
+        recent = [sample for sample in self._samples if sample.moment >= since]
+        states = [sample.state for sample in recent if sample.state]
+        if len({state.tokens for state in states}) > 1 or any(s.connections for s in recent):
             return StepFailed(
                 FailureKind.STALLED,
-                f"the server was still working through the load after {timeout:g} s; raise "
+                f"the server had not got through the load after {self._timeout:g} s; raise "
                 "timeouts.benchmark to measure settings that are this slow",
             )
-        if stuck := min((state.in_flight for state in recent[:2]), default=0):
+        if states and states[0].in_flight:
             return StepFailed(
                 FailureKind.STALLED,
-                f"the server held {stuck} requests and made no token in the last {window:g} s",
+                f"the server held {states[0].in_flight} requests and made no token in the last "
+                f"{self._window:g} s",
             )
         try:
-            self._server.client.generate("Hello", 1, max(window, 2.0))
+            self._server.client.generate("Hello", 1, _RECENT_SECONDS)
         except NoAnswer as error:
             return StepFailed(FailureKind.STALLED, f"the server stopped generating: {error}")
         return None
@@ -108,7 +117,10 @@ class Monitor:
             while not self._done.is_set():
                 state = client.state(_SCRAPE_SECONDS) if self._before else None
                 last = self._samples[-1].state if self._samples else None
-                self._samples.append(_Sample(time.monotonic(), state, read()))
+                now = time.monotonic()
+                blind = self._before is None and now >= self._last_stretch
+                connections = connections_to(self._server.launch.port) if blind else 0
+                self._samples.append(_Sample(now, state, read(), connections))
                 if state and self._give_up and self._give_up.exceeded(state.running, state.waiting):
                     self.gave_up = True
                 # While tokens come, the engine is alive.

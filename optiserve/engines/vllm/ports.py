@@ -66,3 +66,11 @@ def listens(pids: Iterable[int], port: int) -> bool:
             if any(s.status == psutil.CONN_LISTEN and s.laddr[1:] == (port,) for s in sockets):
                 return True
     return False
+
+
+def connections_to(port: int) -> int:
+    """How many connections clients on this machine hold to `port`."""
+    with contextlib.suppress(psutil.Error):
+        sockets = psutil.net_connections("tcp")
+        return sum(s.status == psutil.CONN_ESTABLISHED and s.raddr[1:] == (port,) for s in sockets)
+    return 0

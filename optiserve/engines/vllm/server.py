@@ -52,8 +52,6 @@ class Server:
         self.launch = launch
         target = launch.target
         self.client = Client(target.base_url, target.model, target.api_key, execution.health_path)
-        self.last_request = 0.0
-        """When its log last showed a request, on the monotonic clock."""
         self._execution = execution
         self._redact, self._on_line = redact, on_line
         self._log = ServerLog()
@@ -168,10 +166,12 @@ class Server:
 
     def check(self) -> None:
         """Raise if the server is dead, or answers that its engine is."""
-        # Twice, because one connection may be refused under load.
-        if self.exited or (self.client.health() is False and self.client.health() is False):
+        healthy = not self.exited and self.client.health()
+        # Asked twice, because one connection may be refused under load.
+        if healthy is False and (self.exited or self.client.health() is False):
             raise self._death()
-        self._log.mark_healthy()
+        if healthy:
+            self._log.mark_healthy()
 
     def stop(self) -> None:
         self._stopped = True
@@ -220,8 +220,6 @@ class Server:
     def _read(self, line: str) -> None:
         if _OUR_POLLING.search(line):
             return
-        if '"POST /v1/' in line:
-            self.last_request = time.monotonic()
         line = self._redact(line)
         self._log.read(line)
         self._on_line(line)
