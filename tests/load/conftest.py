@@ -6,11 +6,6 @@ from tests.load.driver import Driver
 from tests.standin.harness import StandIn
 
 
-@pytest.fixture
-def standin(tmp_path):
-    return StandIn(tmp_path)
-
-
 @pytest.fixture(scope="package")
 def guidellm(tmp_path_factory):
     """One warm GuideLLM for every test, with several senders, in surroundings that must not count.

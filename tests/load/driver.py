@@ -26,16 +26,17 @@ def statuses(level):
 
 
 class Driver:
-    def __init__(self, engine, standin, environment=os.environ, command=None, slo=None, **env):
+    def __init__(self, engine, standin, environment=os.environ, command=None, study=None, **env):
         self.model = str(standin.model)
         self.config = parse_config(
             {
                 "server": {"model": self.model, "api-key": KEY},
                 "env": env,
                 "tune": {"max-num-seqs": {"values": [1, 2]}},
-                "slo": slo or {"ttft": "150ms", "tpot": "1s"},
+                "slo": {"ttft": "150ms", "tpot": "1s"},
                 "benchmark": {"engine": engine},
                 **workload(),
+                **(study or {}),
             }
         )
         self.generator = load_generator(self.config, environment, command or standin.command, ())

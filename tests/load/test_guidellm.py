@@ -153,6 +153,13 @@ def test_a_sweep_in_which_all_failed_is_a_result(guidellm, standin):
     assert [statuses(level) for level in levels] == [{"error": 4}] * 2
 
 
+def test_a_level_that_ends_before_its_first_request_is_a_result(guidellm, standin):
+    with serve(standin) as url:
+        options = passed({"kind": "constant", "rate": 0.01}, max_duration=0.2)
+        levels = guidellm.run(url, options).levels
+    assert "give the run more time" in check_failures(levels, 100).message
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [

@@ -48,6 +48,13 @@ def test_a_reply_that_the_options_allow_to_be_short_is_no_error(bench, standin):
     assert [(r.status, r.output_tokens) for r in level.requests] == [("ok", 2)] * 2
 
 
+def test_a_percentile_that_the_study_names_is_reported(standin):
+    study = {"optimization": {"constraints": [{"metric": "p90_ttft_ms", "max": 500}]}}
+    with Driver("vllm", standin, study=study) as bench, serve(standin) as url:
+        (level,) = bench.run(url, workload()).levels
+    assert 0 < level.reported["p90_ttft_ms"] <= level.reported["p99_ttft_ms"]
+
+
 def test_an_unknown_option_is_bad_input(bench, standin):
     with serve(standin) as url, pytest.raises(InputError, match="--num-promts"):
         bench.run(url, {"args": {"num-promts": 3}})

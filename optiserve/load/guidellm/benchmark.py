@@ -24,10 +24,14 @@ from optiserve.load.guidellm.report import level_of, raw_json
 from optiserve.load.guidellm.scenario import scenario_of
 from optiserve.load.guidellm.senders import Backend, OnePoissonStream
 from optiserve.records.events import Emit, Progress
+from optiserve.records.request import LoadLevel
 
 _PROGRESS_SECONDS = 0.25
-_MOST_IN_ADVANCE = 20_000
+_PREPARATION_SECONDS = 10.0
+"""After this long the rest of a level's prompts are made as it runs, not while the GPU idles."""
 _QUEUED_AHEAD = 256
+_NOTHING_SENT = "No measurement start or end times"
+_NOTHING_SERVED = "Invalid rates in sweep"
 
 
 async def run_benchmark(job: Job, emit: Emit, abandoned: threading.Event) -> LoadResult:
@@ -51,22 +55,24 @@ async def run_benchmark(job: Job, emit: Emit, abandoned: threading.Event) -> Loa
         confidence=None,
         warnings=[],
     )
+    silent = []
     try:
         async for benchmark in benchmarks:
             report.benchmarks.append(benchmark)
             if abandoned.is_set():
                 break
-    except (RuntimeError, ValueError):
-        # GuideLLM raises if a level sent nothing, or if a sweep has no success to plan from.
-        nothing_served = not any(done.requests.successful for done in report.benchmarks)
-        if not abandoned.is_set() and not (report.benchmarks and nothing_served):
+    except (RuntimeError, ValueError) as error:
+        # These two ends of a run are results, for the failure policy to judge.
+        if _NOTHING_SENT in str(error):
+            silent = [] if abandoned.is_set() else [LoadLevel([], (0.0, 0.0))]
+        elif _NOTHING_SERVED not in str(error):
             raise
     finally:
         await benchmarks.aclose()
     if profile.conclusion is not None:
         report.conclusions.append(profile.conclusion)
     return LoadResult(
-        levels=[level_of(benchmark, prompts.tokens_due) for benchmark in report.benchmarks],
+        levels=[level_of(done, prompts.tokens_due) for done in report.benchmarks] + silent,
         files={"guidellm.json": raw_json(report)},
         abandoned=abandoned.is_set(),
     )
@@ -102,8 +108,14 @@ class _Steering(NonDistributedEnvironment):  # type: ignore[misc]
         settings.mp_max_pending_buffer_percent = min(1, _QUEUED_AHEAD / limit) if is_paced else 0.5
 
         conversations = self._prompts.for_level(level)
-        wanted = itertools.islice(conversations, _foreseen(strategy, constraints, level))
-        made = list(itertools.takewhile(lambda _: not self._abandoned.is_set(), wanted))
+        made = []
+        enough = time.monotonic() + _PREPARATION_SECONDS
+        for conversation in itertools.islice(
+            conversations, _foreseen(strategy, constraints, level)
+        ):
+            made.append(conversation)
+            if self._abandoned.is_set() or time.monotonic() > enough:
+                break
         constraints = {**constraints, "abandoned": self._stop_if_abandoned}
         return itertools.chain(made, conversations), strategy, constraints
 
@@ -132,10 +144,9 @@ def _foreseen(strategy: Any, constraints: dict[str, Any], level: int) -> int:
 
     count = min(limit("max_requests", "count"), limit("min_requests", "count"))
     seconds = limit("max_duration", "seconds")
+    first_waves = 2 * (strategy.requests_limit or _QUEUED_AHEAD)
     if hasattr(strategy, "rate"):
         count = min(count, strategy.rate * seconds + _QUEUED_AHEAD)
     elif seconds < math.inf:
-        count = min(count, 2 * (strategy.requests_limit or _QUEUED_AHEAD))
-    if count == math.inf:
-        count = 2 * (strategy.requests_limit or _QUEUED_AHEAD)
-    return int(min(count, _MOST_IN_ADVANCE))
+        count = min(count, first_waves)
+    return int(count if count < math.inf else first_waves)

@@ -33,6 +33,8 @@ def scenario_of(job: Job) -> Any:
             # The engine watches the server. If that dies, the errors are the result.
             "validate_backend": False,
             "http2": False,
+            # A slow accept is no failed request. The default is 5 s.
+            "timeout_connect": 60,
         },
         "tokenizer": {
             "kind": "huggingface_auto",

@@ -1,11 +1,12 @@
 """A run as the options of `vllm bench serve`."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from optiserve.config.benchmark import Run, Workload
-from optiserve.config.study import Slo
+from optiserve.config.study import StudyConfig
 from optiserve.load.generator import Target
 from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import InputError
@@ -17,7 +18,7 @@ _SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p", "seed", "repetitio
 
 
 def options(
-    target: Target, run: Run, seed: int, slo: Slo | None, folder: Path
+    target: Target, run: Run, seed: int, config: StudyConfig, folder: Path
 ) -> dict[str, FlagValue]:
     """Our defaults, the run's own options over them, and where to send load and results."""
     if run.request_format not in _BACKENDS:
@@ -29,10 +30,13 @@ def options(
         run.args.get("endpoint")
     ).endswith("/chat/completions")
     route = "/v1/chat/completions" if is_chat else run.request_format
+    slo = config.slo
     seconds = {} if slo is None else {"ttft": slo.ttft, "tpot": slo.tpot, "e2el": slo.e2e}
     return {
         "backend": _BACKENDS[route],
         "base-url": target.base_url,
+        # The server is our own, reached by an address that its certificate does not name.
+        "insecure": target.base_url.startswith("https:"),
         "endpoint": route,
         "model": target.model,
         "tokenizer": target.tokenizer,
@@ -40,7 +44,7 @@ def options(
         "temperature": run.temperature,
         "goodput": [f"{name}:{1000 * s:.10g}" for name, s in seconds.items() if s is not None],
         "percentile-metrics": "ttft,tpot,itl,e2el",
-        "metric-percentiles": "50,95,99",
+        "metric-percentiles": ",".join(_percentiles(config)),
         **(run.args if run.workload is None else _workload_options(run.workload, folder)),
         # A seed of the user's picks the series of repeats. NumPy takes 32 bits.
         "seed": (seed + _own_seed(run)) % 2**32,
@@ -100,6 +104,14 @@ def _workload_options(workload: Workload, folder: Path) -> dict[str, FlagValue]:
         "random-input-len": (workload.prompt_tokens or 0) - workload.shared_prefix_tokens,
         "random-output-len": workload.output_tokens,
     }
+
+
+def _percentiles(config: StudyConfig) -> list[str]:
+    """The usual three, and any that the study names in a figure such as `p90_ttft_ms`."""
+    names = [each.metric for each in config.objectives]
+    names += [each.metric for each in config.optimization.constraints]
+    named = {found[1] for name in names if (found := re.match(r"p([\d.]+)_", name))}
+    return sorted({"50", "95", "99", *named}, key=float)
 
 
 def _own_seed(run: Run) -> int:

@@ -46,7 +46,7 @@ class VllmBench:
         vllm_command: Sequence[str],
         cores: tuple[int, ...],
     ) -> None:
-        self._slo = config.slo
+        self._config = config
         self._command = [*vllm_command, "bench", "serve"]
         self._cores = cores
         self._environment = client_environment({**environment, **config.env})
@@ -79,7 +79,7 @@ class VllmBench:
     def _run_in(
         self, folder: Path, target: Target, run: Run, seed: int, timeout: float, emit: Emit
     ) -> LoadResult:
-        options = arguments.options(target, run, seed, self._slo, folder)
+        options = arguments.options(target, run, seed, self._config, folder)
         tokens_due = [arguments.forced_length(options)]
         if run.workload is not None and run.workload.dataset is not None:
             prompts = self._draw(run.workload, seed, target.cache_is_reset)
