@@ -20,6 +20,8 @@ PATIENCE = 90.0
 STEADY_LATENCIES = 12
 """A probe lasts this many request latencies, so that its ramp-up is a small part."""
 LIGHT_REQUESTS = 8
+WIDEST_MARGIN = 0.13
+"""With very few requests a back-off now and then is better than giving more away every time."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,11 @@ class LoadSearch:
         if self._doubts_idle_server():
             self._went_light = True
             latency = min(reading.latency or math.inf for reading in self._readings)
-            rate = self._readings[-1].served / 10 if math.isinf(latency) else 0.3 / latency
+            rate = self._readings[-1].served / 10 if math.isinf(latency) else 0.4 / latency
             return Probe(rate, LIGHT_REQUESTS)
+        if len(self._readings) == 1 and self._readings[0].latency is None:
+            # It was abandoned before any request ended, and says only that the start was too high.
+            return self._burst()
         rate = self._estimate.rate
         if not self._held():
             # Nothing is known to hold, so each further miss earns a longer stride down.
@@ -80,7 +85,8 @@ class LoadSearch:
         if self._estimate is None or not self._held():
             return None
         noise = probe_noise(self._size(self._estimate.rate))
-        margin = 1.5 * noise + (2**self._back_offs - 1) * max(noise, 0.03)
+        margin = min(noise, WIDEST_MARGIN)
+        margin += (2**self._back_offs - 1) * max(noise, 0.025)
         rate = self._estimate.rate * math.exp(-margin)
         return Probe(rate, self._size(rate))
 
@@ -126,9 +132,12 @@ class LoadSearch:
 
     def _first(self) -> Probe:
         if self._start is None or self._fewest > 4 * PATIENCE * self._start:
-            return Probe(float(self._fewest), self._fewest)
+            return self._burst()
         requests = self._size(self._start)
         return Probe(self._start, requests, self._backlog(self._start, requests))
+
+    def _burst(self) -> Probe:
+        return Probe(float(self._fewest), self._fewest)
 
     def _held(self) -> bool:
         return any(reading.holds for reading in self._readings)
@@ -138,23 +147,29 @@ class LoadSearch:
         assert self._estimate is not None
         rate, noise = self._estimate.rate, probe_noise(self._size(self._estimate.rate))
         near = any(r.holds and math.log(rate / r.rate) < 0.1 + 2 * noise for r in self._readings)
-        return near and len(self._readings) > 1 and self._estimate.error < 0.7 * noise
+        # The longer a search has run, the less another probe is worth.
+        enough = max(0.7, 0.25 * len(self._readings)) * noise
+        return near and len(self._readings) > 1 and self._estimate.error < enough
 
     def _hopeless(self) -> bool:
-        """Whether requests miss the SLO even with the server to themselves."""
+        """Whether requests miss the SLO even with the server to themselves, or fail at any load."""
         missed = sum(reading.alone[0] for reading in self._readings)
         alone = sum(reading.alone[1] for reading in self._readings)
         too_many = missed >= 3 and missed > 2 * (1 - self._slo.attainment) * alone
-        all_failed = [0 < r.judged == r.misses["errors"] for r in self._readings]
-        return not self._held() and (too_many or (len(all_failed) > 1 and all(all_failed)))
+        allowed = 1 - self._slo.attainment
+        erring = sum(r.misses["errors"] > allowed * r.judged for r in self._readings if r.stable)
+        return not self._held() and (
+            too_many or erring >= 3 or (self._went_light and self._failing())
+        )
+
+    def _failing(self) -> bool:
+        return all(0 < reading.judged == reading.misses["errors"] for reading in self._readings)
 
     def _doubts_idle_server(self) -> bool:
         """Whether no request yet has met some limit, so that a few sent apart should settle it."""
         idle = idle_latencies(self._readings)
         unmet = any(latency > 1 for latency in idle.values())
-        return not self._went_light and (
-            unmet or all(r.misses["errors"] >= max(r.judged, 1) for r in self._readings)
-        )
+        return not self._went_light and (self._failing() or (unmet and len(self._readings) > 1))
 
     def _latency(self, rate: float) -> float:
         """A request's latency at about this rate, from the nearest probe with a steady state."""

@@ -43,7 +43,7 @@ def estimate_capacity(readings: Sequence[Reading], requests: int | None) -> Esti
     idle = idle_latencies(readings)
     origins = [math.log(reading.served) for reading in readings]
     steps = [_step(reading, idle, requests) for reading in readings]
-    grid = np.linspace(min(origins) - 2.5, max(origins) + 2.5, 2500)
+    grid = np.linspace(min(origins) - 2.5, max(origins) + 2.5, 1500)
     sides = {side: np.ones((len(_BENDS), len(grid))) for side in (True, False)}
     for reading, origin, step in zip(readings, origins, steps, strict=True):
         sides[step > 0] *= _likelihood(grid - origin, reading, step)
@@ -64,10 +64,13 @@ def _step(reading: Reading, idle: dict[str, float], requests: int | None) -> flo
             factors.append((1 - rest) / (1 - rest / strain))
     if requests is not None and reading.latency is not None and not reading.burst:
         # Past this rate so few requests would be a burst, which shows nothing.
-        factors.append(math.sqrt(requests / (FEWEST_LATENCIES * reading.latency * reading.rate)))
-    if not reading.holds:
+        room = requests / ((FEWEST_LATENCIES + 1) * reading.latency * reading.rate)
+        factors.append(math.sqrt(room))
+    if not reading.stable:
+        factors.append(1.0)
+    elif not reading.holds and min(factors) > 1:
         # Errors, or misses spread over several limits, fail a probe inside every single limit.
-        factors.append(1.0 if not reading.stable else max(reading.attainment, 0.25))
+        factors.append(max(reading.attainment, 0.25))
     return max(math.log(min(factors)), -LONGEST_STEP)
 
 
@@ -77,10 +80,12 @@ def _likelihood(distances: Floats, reading: Reading, step: float) -> Floats:
     noise = probe_noise(reading.judged)
     if reading.burst:
         # It measured neither a full server's throughput nor a steady state's latency.
-        expected, noise = np.full_like(expected, max(step, -0.5) / 2), 0.4
+        expected = np.full_like(expected, max(step, -0.5) / 2)
+        noise = 2.0 if reading.latency is None else 0.4
     spread = np.hypot(noise, 0.35 * expected)
     # Heavy tails, so that one disturbed probe is outvoted and not averaged in.
     likelihood = (1 + ((distances - expected) / spread) ** 2 / 6) ** -3.5 / spread
-    past = (distances - math.log(reading.rate / reading.served)) / probe_noise(reading.judged)
+    offered = 0.0 if reading.stable else math.log(reading.rate / reading.served)
+    past = (distances - offered) / probe_noise(reading.judged)
     on_its_side = 1 / (1 + np.exp(np.clip(-1.2 * past if reading.holds else 1.2 * past, -50, 50)))
     return np.asarray(likelihood * (on_its_side + 1e-3))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from optiserve.config.study import Slo
 from optiserve.records.request import LoadLevel, Request
 
 Floats: TypeAlias = NDArray[np.float64]
+Mask: TypeAlias = NDArray[np.bool_]
 
 RAMP_LATENCIES = 2.0
 """The requests that end in this many latencies from the start met an emptier server."""
@@ -34,7 +36,10 @@ class Reading:
     latency: float | None
     """The median seconds from sending to the last token."""
     served: float
-    """Requests a second that the server got through: `rate`, unless it fell behind."""
+    """The rate that its latencies belong to: `rate`, corrected for the luck of its arrivals.
+
+    If the server fell behind, the rate that it got through.
+    """
     stable: bool
     burst: bool
     """It was over before a steady state could form."""
@@ -79,14 +84,18 @@ def read_probe(
     attainment = 1 - float(missed[judged].mean()) if count else 0.0
     growth = 0.0 if burst else _growth(starts, ends, opens, closes) / rate
     # At the very edge of saturation a queue still wanders, by about the root of its arrivals.
-    stable = not abandoned and not burst and growth <= 1 / math.sqrt(len(requests))
+    stable = not abandoned and not burst and growth <= min(2 / math.sqrt(len(requests)), 0.2)
 
-    if stable:
-        served = rate
+    if stable and latency is not None:
+        worst = np.max(list(ratios.values()), axis=0)
+        served = rate * _luck(starts, worst, judged & ok, rate, latency, slo.attainment)
     elif abandoned or burst:
         served = min(rate, _throughput(requests) or rate / 2)
+        if workload.requests and latency and attainment >= slo.attainment:
+            # Only its shortness failed it, and with a fixed count only a lower rate is longer.
+            served = min(served, workload.requests / (FEWEST_LATENCIES + 1) / latency)
     else:
-        served = rate * max(1 - growth, 0.1)
+        served = min(rate, max(int((judged & (ends <= closes)).sum()), 1) / (closes - opens))
     alone = _alone(starts, ends) & (ok | failed)
     misses = {name: int((ratio[judged] > 1).sum()) for name, ratio in ratios.items()}
     return Reading(
@@ -134,6 +143,36 @@ def _growth(starts: Floats, ends: Floats, opens: float, closes: float) -> float:
     return float(centred @ in_flight / (centred @ centred))
 
 
+def _luck(
+    starts: Floats, strain: Floats, judged: Mask, rate: float, latency: float, share: float
+) -> float:
+    """How much busier this probe's busy spells were than those of a typical Poisson stream.
+
+    The slowest requests are those that met a clump of arrivals, and the clumps differ by chance
+    from probe to probe. The arrivals are known, so that chance can be taken out: a control
+    variate. The server's memory for arrivals is taken as the one that best explains the latencies.
+    """
+    count = int(judged.sum())
+    if count < 100 or not np.ptp(strain[judged]):
+        return 1.0
+    z = NormalDist().inv_cdf(min(max(share, 1 / count), 1 - 1 / count))
+    best, luck = 0.0, 1.0
+    for memory in latency * 2.0 ** np.arange(-2, 5):
+        decayed = np.logaddexp.accumulate(starts / memory)
+        # A first token depends on the arrivals before it, the later ones also on those after.
+        for lag in (0.0, latency):
+            times = starts[judged] + lag
+            latest = np.searchsorted(starts, times, side="right") - 1
+            others = np.exp(decayed[latest] - times / memory) - math.exp(-lag / memory)
+            fit = float(np.corrcoef(others, strain[judged])[0, 1]) if np.ptp(others) else 0.0
+            shape = 2 * rate * memory
+            if fit > best and shape > 2 and memory < (starts[-1] - starts[0]) / 4:
+                # Such a sum is nearly gamma-distributed; this is Wilson and Hilferty's quantile.
+                usual = rate * memory * (1 - 1 / (9 * shape) + z / (3 * math.sqrt(shape))) ** 3
+                best, luck = fit, float(np.quantile(others, share)) / usual
+    return max(luck, 0.5) if best > 0.5 else 1.0
+
+
 def _throughput(requests: list[Request]) -> float | None:
     """Requests a second that an overloaded server got through, if the records show it."""
     ends = sorted(request.end for request in requests if request.status == "ok")
@@ -147,7 +186,7 @@ def _throughput(requests: list[Request]) -> float | None:
     return overall
 
 
-def _alone(starts: Floats, ends: Floats) -> NDArray[np.bool_]:
+def _alone(starts: Floats, ends: Floats) -> Mask:
     after_others = starts >= np.maximum.accumulate(np.append(-np.inf, ends))[:-1]
     before_next = ends <= np.append(starts, np.inf)[1:]
     return np.asarray(after_others & before_next)
