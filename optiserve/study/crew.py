@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
@@ -54,17 +55,20 @@ class Crew:
     def __len__(self) -> int:
         return len(self._stations)
 
-    async def run_alone(self, trial: Trial, rivals: Sequence[Candidate] = ()) -> TrialResult:
-        """On an otherwise idle crew, and on the first worker that `rivals` would fit too."""
+    async def run_alone(self, trial: Trial, field: Sequence[TrialResult] = ()) -> TrialResult:
+        """On an otherwise idle crew. All of one `field` of finalists get the same worker."""
+        company = [trial.candidate, *(rival.candidate for rival in field)]
         while True:
             for station in self._all:
                 await station.settle()
-            company = [trial.candidate, *rivals]
             able = [s for s in self._stations if all(self._fits(s, one) for one in company)]
             if not able:
                 raise self._no_worker(trial)
-            able[0].neighbours = 0
-            if result := await self._run(able[0], trial, None):
+            station = max(able, key=lambda s: sum(r.worker == s.worker.slot.name for r in field))
+            station.neighbours = 0
+            if trial.round is not None:
+                await self._warm_compile_cache(station, trial)
+            if result := await self._run(station, trial, None):
                 return result
 
     async def run(
@@ -105,6 +109,25 @@ class Crew:
     def _fits(self, station: Station, candidate: Candidate) -> bool:
         devices = station.worker.slot.devices
         return not devices or gpus_needed(self._context.config.settings(candidate)) <= len(devices)
+
+    async def _warm_compile_cache(self, station: Station, trial: Trial) -> None:
+        """A launch that compiles can end with less KV cache, so it must not be the judged one.
+
+        Each worker has a cache of its own, which is cold for a finalist that another one found.
+        """
+        context, worker = self._context, station.worker
+        earlier = (r for r in (*context.run.searched, *context.run.reruns) if r.server)
+        warm = any((r.number, r.worker) == (trial.number, worker.slot.name) for r in earlier)
+        if warm or context.config.settings(trial.candidate).get("enforce-eager"):
+            return
+        context.observer.notice(f"Launching trial {trial.number} once, to warm its compile cache.")
+        worker.listener = partial(context.observer.event, worker.slot.name)
+        try:
+            with suppress(StepFailed):  # the judged launch will meet the same fault, and report it
+                server = await context.clock.wait(worker.launch(trial.candidate, seed=0))
+                await context.clock.elapse(server.seconds)
+        finally:
+            station.stopping = asyncio.create_task(context.clock.wait(worker.stop()))
 
     def _start(self, station: Station, trial: Trial, racing: Racing) -> None:
         node = station.worker.slot.node

@@ -49,7 +49,7 @@ class _Loop:
         self._run = context.run
         self._crew = crew
         self._search = search
-        self._timetable = Timetable(context)
+        self._timetable = Timetable(context, len(crew))
         self._search_lock = asyncio.Lock()
         self._stop_reason: str | None = None
         self._notes: list[str] = []
@@ -70,7 +70,7 @@ class _Loop:
         if self._config.baseline.enabled and self._baseline is None:
             trial = next((trial for trial in waiting if trial.is_baseline), None)
             waiting[:] = [other for other in waiting if other is not trial]
-            self._announce("baseline", 0, 1, self._timetable.search_left(None, 1))
+            self._announce("baseline", 0, 1, self._timetable.search_left(None))
             result = await self._crew.run_alone(trial or await self._consult(self._search.baseline))
             await self._tell(result)
         if self._baseline is not None:
@@ -170,8 +170,7 @@ class _Loop:
             seconds = self._timetable.reruns_left(left)
             finished = len(self._run.reruns)
             self._announce("finalists", finished, finished + len(left), seconds)
-            rivals = [rival.candidate for rival in field]
-            await self._crew.run_alone(replace(one.trial, round=number), rivals)
+            await self._crew.run_alone(replace(one.trial, round=number), field)
 
     def _decide(self) -> Verdict:
         searched = self._run.searched
@@ -196,7 +195,7 @@ class _Loop:
         done = sum(r.launched and not r.trial.is_baseline for r in self._run.searched)
         planned = self._search.planned
         left = None if planned is None else max(0, planned - done)
-        self._announce("search", done, planned, self._timetable.search_left(left, len(self._crew)))
+        self._announce("search", done, planned, self._timetable.search_left(left))
 
     def _announce(self, stage: str, done: int, planned: int | None, seconds: float | None) -> None:
         best = best_of(self._config, self._run.searched)

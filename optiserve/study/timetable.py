@@ -16,7 +16,8 @@ FINALISTS_SHARE = 0.6
 class Timetable:
     """All estimates come from this run's own trials."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, workers: int) -> None:
+        self._workers = workers
         self._config = context.config
         self._run = context.run
         self._clock = context.clock
@@ -33,12 +34,12 @@ class Timetable:
         """Whether these trials can all be rerun `rounds` times inside the budget."""
         return self._clock.now() + rounds * sum(map(self._rerun, launches)) <= self._budget
 
-    def search_left(self, trials: int | None, workers: int) -> float | None:
+    def search_left(self, trials: int | None) -> float | None:
         """Seconds to the end of the study, with `trials` still to finish."""
         launched = [result.seconds for result in self._run.searched if result.launched]
         estimate = self._budget - self._clock.now()
         if launched and trials is not None:
-            searching = math.ceil(trials / max(1, workers)) * fmean(launched)
+            searching = math.ceil(trials / self._workers) * fmean(launched)
             estimate = min(estimate, searching + self._reserve() / SAFETY)
         return None if math.isinf(estimate) else max(0.0, estimate)
 
@@ -64,9 +65,12 @@ class Timetable:
         if self._validation is None or not self._whole_trials():
             return 0.0
         rerun = SAFETY * fmean(map(self._rerun, self._whole_trials()))
+        # With several workers, a finalist may need one more launch to warm its compile cache.
+        starts = [result.server.seconds for result in self._whole_trials() if result.server]
+        warming = fmean(starts) if starts and self._workers > 1 else 0.0
         baseline = int(self._config.baseline.enabled)
         for finalists in range(self._validation.top_k, 0, -1):
-            reserve = self._validation.rounds * (finalists + baseline) * rerun
+            reserve = self._validation.rounds * (finalists + baseline) * rerun + finalists * warming
             if reserve <= FINALISTS_SHARE * self._budget:
                 return reserve
         # One finalist is worth its share as long as a single tuned trial can run beside it.

@@ -181,7 +181,7 @@ class Attempt:
         self._loads[name] = self._loads[name].at_rate(found.rate, found.requests)
 
     def _first_guess(self, run: Run) -> float | None:
-        """The capacity of the trial that differs in the fewest settings, or else the model's."""
+        """The nearest trial's capacity, scaled by how the model expects ours to differ from it."""
         ours = self._trial.candidate
 
         def distance(other: TrialResult) -> int:
@@ -189,9 +189,13 @@ class Attempt:
             return sum(mine.get(name) != theirs.get(name) for name in mine.keys() | theirs.keys())
 
         known = [r for r in reversed(self._context.run.searched) if run.name in r.capacity]
-        if known:
-            return min(known, key=distance).capacity[run.name]
-        return self._context.guide.capacity(ours, run)
+        expected = self._context.guide.capacity(ours, run)
+        if not known:
+            return expected
+        nearest = min(known, key=distance)
+        expected_there = self._context.guide.capacity(nearest.candidate, run)
+        scale = expected / expected_there if expected and expected_there else 1.0
+        return nearest.capacity[run.name] * scale
 
     async def _step(self, work: Awaitable[Step]) -> Step:
         clock = self._context.clock

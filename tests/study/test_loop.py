@@ -32,7 +32,7 @@ def test_baseline_first_and_alone_then_finalists_interleaved_on_one_worker():
     script = Script(by_seats, workers=TWO)
     verdict = script.play()
     baseline, *trials = script.launches[:4]
-    reruns = script.launches[4:]
+    reruns = [launch for launch in script.launches[4:] if launch.seeds]
     assert (verdict.outcome, verdict.winner, verdict.gain) == ("better", 3, pytest.approx(0.6))
     assert baseline.params == {}
     assert overlap(*trials[:2])
@@ -41,6 +41,13 @@ def test_baseline_first_and_alone_then_finalists_interleaved_on_one_worker():
     for alone in (baseline, *reruns):
         assert not any(overlap(alone, other) for other in script.launches if other is not alone)
     assert [result.neighbours for result in script.run.searched[:3]] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(("eager", "unmeasured"), [(False, [2]), (True, [])])
+def test_a_finalist_from_another_worker_first_warms_the_compile_cache(eager, unmeasured):
+    script = Script(by_seats, workers=TWO, server={"enforce-eager": eager})
+    script.play()
+    assert [seats(launch) for launch in script.launches if not launch.seeds] == unmeasured
 
 
 def test_repeat_k_has_one_seed_in_every_trial_and_each_round_fresh_ones():
