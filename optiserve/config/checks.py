@@ -201,6 +201,6 @@ def _shared_machine(config: StudyConfig) -> Iterator[Problem]:
     for place, names in (("server", config.server), ("tune", config.tune)):
         if names.get("port") is not None:
             yield Problem(f"{message} execution.ports.", place, "port")
-    for place, names in (("env", config.env), ("tune_env", config.tune_env)):
-        if "CUDA_VISIBLE_DEVICES" in names:
+    for place, variables in (("env", config.env), ("tune_env", config.tune_env)):
+        if "CUDA_VISIBLE_DEVICES" in variables:
             yield Problem(f"{message} execution.gpu_allocation.", place, "CUDA_VISIBLE_DEVICES")

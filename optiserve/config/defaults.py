@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ def resolve_defaults(draft: Draft, name: str) -> None:
 
 def _experiment(draft: Draft, name: str) -> None:
     experiment = section(draft.data, "experiment")
-    default(experiment, "name", re.sub(r"[^\w.-]+", "-", name).strip(".-")[:48] or "study")
+    plain = re.sub(r"[^\w.-]+", "-", unicodedata.normalize("NFC", name))
+    default(experiment, "name", plain.strip(".-")[:48] or "study")
     default(experiment, "output_dir", "runs")
     with inside("experiment", "output_dir"):
         experiment["output_dir"] = absolute(experiment["output_dir"], Path.cwd())
@@ -157,7 +159,9 @@ def _data_paths(draft: Draft, run: dict[str, Any]) -> None:
     """A load generator counts its paths from the working directory; a worker has its own."""
     data = run.get("data")
     for options in [*(data if isinstance(data, list) else [data]), run.get("args")]:
-        for key, path in options.items() if isinstance(options, dict) and not draft.stored else ():
+        if draft.stored or not isinstance(options, dict):
+            continue
+        for key, path in options.items():
             is_path = key.lstrip("-").replace("_", "-") in ("path", "source", "dataset-path")
             if is_path and isinstance(path, str) and path.strip():
                 options[key] = str(existing(path, Path.cwd(), draft.base) or path)

@@ -73,6 +73,7 @@ def _without_legacy_comments(raw: bytes, file: str, error: UnicodeDecodeError) -
 
 def read_documents(text: str, file: str, environ: Mapping[str, str] | None) -> list[Document]:
     """Every document in `text` that is not empty. With no `environ`, `${VAR}` stays as written."""
+    text = re.sub(r"(?s)\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text)  # copied with its code fence
     try:
         try:
             return _compose(text, file, environ)
@@ -112,7 +113,8 @@ def escape_variables(text: str) -> str:
 
 def _compose(text: str, file: str, environ: Mapping[str, str] | None) -> list[Document]:
     # No-break spaces from a web page would otherwise become part of a key.
-    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])\xa0", lambda run: " " * len(run[0]), text)
+    lead = r"(?m)^[ \xa0]*(-[ \xa0]+)?([\w.-]+:[ \xa0]+)?"
+    text = re.sub(lead, lambda found: found[0].replace("\xa0", " "), text)
     loader = _Loader(text)
     documents = []
     while loader.check_node():
@@ -149,9 +151,9 @@ class _Loader(yaml.SafeLoader):
         # The scanner looks ahead at a cost that grows with the depth, so it is stopped early too.
         if self.flow_level > MAX_DEPTH:
             raise self._too_deep()
-        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+        super().fetch_flow_collection_start(token_class)
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise self._too_deep()
@@ -160,7 +162,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def _too_deep(self) -> yaml.MarkedYAMLError:
-        mark = self.get_mark()  # type: ignore[no-untyped-call]
+        mark = self.get_mark()
         return yaml.MarkedYAMLError(problem=f"nested over {MAX_DEPTH} deep", problem_mark=mark)
 
 

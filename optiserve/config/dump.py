@@ -41,7 +41,9 @@ def config_data(config: StudyConfig) -> dict[str, Any]:
 def dump_config(config: StudyConfig) -> str:
     """YAML that loads back as the same study, but for its secrets."""
     data = _escaped(config_data(config))
-    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=100)
+    # A no-break space at the start of a line reads as indentation, unless it is escaped.
+    readable = "\\xa0" not in repr(data)
+    return yaml.safe_dump(data, sort_keys=False, allow_unicode=readable, width=100)
 
 
 def load_stored(path: Path) -> StudyConfig:

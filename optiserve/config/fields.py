@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import Annotated, Any
@@ -93,9 +94,10 @@ def _text(value: object) -> object:
 def _name(value: object) -> object:
     """Names become folders and parts of database addresses, so they hold no separators."""
     name = _text(value)
+    name = unicodedata.normalize("NFC", name) if isinstance(name, str) else name
     if isinstance(name, str) and not (
         re.fullmatch(r'[^.\-/\\:*?"<>|#%~][^/\\:*?"<>|#%]*', name)
-        and name.isprintable()
+        and name.replace("\u200d", "").isprintable()
         and len(name.encode()) <= 200
     ):
         raise Problem(

@@ -22,7 +22,7 @@ class FlagHelp:
 
     @classmethod
     def parse(cls, help_text: str) -> "FlagHelp":
-        flags = {}
+        flags: dict[str, Flag] = {}
         plain = re.sub(r"\x1b\[[\d;]*m", "", help_text)
         # argparse indents an option by two spaces, and sets its description two or more apart.
         for line in re.findall(r"(?m)^  (-\S+(?: \S+)*)", plain):

@@ -70,7 +70,11 @@ def build_config(document: Document, *, name: str, base: Path, stored: bool = Fa
     except Problem as problem:
         problems = [problem]
     except ValidationError as error:
-        problems = [_problem(details) for details in error.errors()]
+        # A list whose only item is wrong would also be called empty.
+        causes = [
+            each for each in error.errors() if each["type"] != "too_short" or not each["input"]
+        ]
+        problems = [_problem(details) for details in causes]
     lines = dict.fromkeys(_told(problem, origin) for problem in problems)
     raise InputError(redactor.text("\n".join(list(lines)[:10])))
 

@@ -11,21 +11,22 @@ from optiserve.config.study import StudyConfig
 REDACTED = "<redacted>"
 
 _SECRET_NAME = re.compile(
-    r"(^|-)(password|passwd|passphrase|secret)(-|$)"
-    r"|(^|-)(token|apikey|credentials?|authorization|cookie|pat|pgpassword)$"
+    r"(password|passwd|passphrase|(^|-)secret)(-|$)"
+    r"|(^|-)(token|apikey|credentials?|authorization|cookie|pat)$"
     r"|(^|-)(api|access|private|account|license|subscription|auth|app|master)-keys?(-id)?$"
 )
 # To a language model, a token is usually a piece of text.
 _HARMLESS_NAME = re.compile(
     r"(^|-)(per|first|last|next|output|input|eos|bos|pad|unk|sep|stop|start|end|mask|image|max)"
-    r"-token$|^allow-credentials$|-(file|path|dir)$"
+    r"-token$|(^|-)(allow|enable|disable|use)-|-(file|path|dir)$"
 )
 _IN_TEXT = re.compile(
     r"\b[a-z][\w+.-]{0,30}://[^\s/:@]*:(?P<password>[^\s/]+)@"
     r"|\bBearer\s+(?P<bearer>[\w.~+/=-]+)"
     r"|(?P<hub>\bhf_[A-Za-z0-9]{30,})"
 )
-_PAIR = re.compile(r"""(?<![\w-])([\w-]{1,80})(?:=|["']\s*:\s*\[?["'])(?=([^\s"'&,;]+))""")
+_PAIR = re.compile(r"""(?<![\w-])([\w-]{1,80})(=|["']\s*:\s*)""")
+_VALUE = re.compile(r"""\[?(?:"((?:\\.|[^"\\\n])+)"|'([^'\n]+)')|([^\s"'&,;)\[][^\s"'&,;)]*)""")
 
 
 def is_secret(name: str) -> bool:
@@ -38,9 +39,12 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
     """Where `text` shows a secret by its form: in a URL, a header, NAME=value or JSON."""
     for found in _IN_TEXT.finditer(text):
         yield found.span(found.lastgroup or 0)
-    for found in _PAIR.finditer(text):
-        if is_secret(found[1]) and found[2] not in ("None", "True", "False") and found[2][0] != "[":
-            yield found.span(2)
+    for pair in _PAIR.finditer(text):
+        if is_secret(pair[1]) and (value := _VALUE.match(text, pair.end())):
+            # After a colon, as in JSON, only quoted text can be a secret.
+            bare = value[3]
+            if bare is None or (pair[2] == "=" and bare not in ("None", "True", "False")):
+                yield value.span(value.lastindex or 0)
 
 
 def secrets_in(value: object, secret: bool = False) -> Iterator[str]:

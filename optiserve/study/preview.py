@@ -169,6 +169,6 @@ def _benchmark_command(config: StudyConfig, run: Run, redactor: Redactor) -> Ben
         names = config.server.get("served-model-name") or config.model
         served = str(names[0] if isinstance(names, list) else names)
         target = Target(f"http://{config.execution.host}:PORT", served, config.model, None)
-        words = render(options(target, run, 0, config.slo, Path("FOLDER")))
+        words = render(options(target, run, 0, config, Path("FOLDER")))
         argv = redactor.argv(["vllm", "bench", "serve", *words])
     return BenchmarkCommand(run.name, generator, benchmark_timeout(config, run), argv)

@@ -31,6 +31,10 @@ _COMMENTS = {
     "tune": "What the search may change. `auto` leaves that to the planner, where the study runs.",
     "optimization.trials": "Launches to spend. `budget: 2h` limits the time instead.",
 }
+_ON_CPU = (
+    Suggestion("dtype", "float32", "few CPUs compute bfloat16 natively; remove it if yours does"),
+    Suggestion("enforce-eager", True, "compiling takes a CPU minutes for every launch"),
+)
 _LARGEST_NODE = 8
 
 
@@ -152,6 +156,8 @@ def _suggestions(
 ) -> list[Suggestion]:
     """The resolved settings, on the fewest GPUs that hold the model."""
     choices = [resolve_settings(planner, server)]
+    if planner.hardware.card is None and planner.hardware.known:
+        choices[0] += [each for each in _ON_CPU if each.flag not in server]
     if planner.hardware.card is not None and "tensor-parallel-size" not in server:
         for size in (2, 4, 8):
             reason = f"the model does not fit on fewer than {size} of these GPUs"

@@ -81,7 +81,8 @@ def _container(
     imported: Imported, words: list[str], outside: dict[str, str]
 ) -> tuple[list[str], dict[str, str], dict[str, str]]:
     """The command in the container, its variables, and host folders by their mount points."""
-    variables, mounts, dropped = {}, {}, []
+    variables: dict[str, str] = {}
+    mounts, dropped = {}, []
     rest = iter(words)
     for word in rest:
         if not word.startswith("-"):
