@@ -37,24 +37,45 @@ def test_kv_tokens_are_within_one_block(tmp_path, dtype):
     assert abs(planned - measured) <= CPU_BLOCK
 
 
-def test_sliding_windows_are_counted_as_vllm_counts_them(tmp_path):
-    config = {
-        "architectures": ["Gemma3ForCausalLM"],
-        "model_type": "gemma3_text",
-        "num_hidden_layers": 14,
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 64,
-        "vocab_size": 49152,
-        "sliding_window": 256,
-        "max_position_embeddings": 8192,
-    }
+TINY = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "intermediate_size": 128,
+    "vocab_size": 49152,
+    "max_position_embeddings": 8192,
+}
+WINDOWS = TINY | {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 14,
+    "hidden_size": 64,
+    "sliding_window": 256,
+}
+STATES = TINY | {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "num_hidden_layers": 8,
+    "hidden_size": 128,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+    "torch_dtype": "bfloat16",
+}
+
+
+@pytest.mark.parametrize(("config", "dtype"), [(WINDOWS, "float32"), (STATES, "auto")])
+def test_mixed_layers_are_counted_as_vllm_counts_them(tmp_path, config, dtype):
     model = folder(tmp_path, config)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hf_hub_download(MODEL, name), model)
-    server = {"model": str(model), "load-format": "dummy", "dtype": "float32"}
+    server = {"model": str(model), "load-format": "dummy", "dtype": dtype}
     server |= {"max-num-batched-tokens": 512, "max-num-seqs": 8}
     planned, measured = planned_and_measured(tmp_path, **server)
     assert abs(planned - measured) <= CPU_BLOCK
