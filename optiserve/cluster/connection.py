@@ -18,16 +18,18 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private import worker as ray_worker
-from ray._private.services import find_node_ids
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from optiserve.cluster import head
 from optiserve.records.errors import InputError, OptiserveError
 
 _START_SECONDS = 180.0
-_CONNECT_SECONDS = 5.0
+_CONNECT_SECONDS = 10.0
+# How any gRPC connection opens. The dashboard, whose port is easily given by mistake, speaks none.
+_HTTP2_SETTINGS = b"\x04"
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _HTTP2_SETTINGS + bytes(5)
 # A socket's path holds 107 bytes, and Ray adds up to 68 to its folder's.
 _LONGEST_FOLDER = 36
 
@@ -93,10 +95,15 @@ def existing_ray(address: str, where: str) -> Iterator[None]:
     """Join the cluster at `address`. `where` is the place of that key in the study file."""
     _refuse_second_link()
     if address == "auto":
-        address = os.environ.get("RAY_ADDRESS", address)
-    if address != "auto":
-        _check_reachable(address, where)
-    if not find_node_ids():
+        try:
+            address = str(services.get_ray_address_from_environment(address, None))
+        except ConnectionError:
+            raise InputError(
+                f"{where}: no Ray cluster is running on this machine.\nStart one with `ray start "
+                "--head`, or give the head node's HOST:PORT in execution.address."
+            ) from None
+    _check_reachable(address, where)
+    if not services.find_node_ids():  # type: ignore[no-untyped-call]
         # Ray would wait a minute for one.
         raise InputError(
             f"{where}: this machine is not a node of a Ray cluster.\nRun optiserve on one of the "
@@ -113,7 +120,7 @@ def existing_ray(address: str, where: str) -> Iterator[None]:
                 "set RAY_AUTH_MODE=disabled."
             ) from None
         except (ConnectionError, RuntimeError, ValueError) as error:
-            cause = " ".join(str(error.__cause__ or error).split())[:300]
+            cause = " ".join(str(error.__cause__ or error).split())[-300:]
             raise InputError(
                 f"{where}: could not join the Ray cluster at {address}: {cause}\nRun optiserve on "
                 "a node of the cluster, with the same Python and Ray as the other nodes."
@@ -159,7 +166,11 @@ def _check_reachable(address: str, where: str) -> None:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port:
             raise ValueError("it needs a host and a port")
-        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+        with socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS) as link:
+            if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+                link.sendall(_HTTP2_GREETING)
+                if link.recv(9, socket.MSG_WAITALL)[3:4] != _HTTP2_SETTINGS:
+                    raise ValueError("another kind of server has that port")
     except (OSError, ValueError) as error:
         raise InputError(
             f"{where}: no Ray cluster answers at {address} ({error}).\n{remedy}"

@@ -42,7 +42,7 @@ def _start(folder: str, workers: int) -> None:
     # Each is a Python process that a study has no use for, and `init` has no option for them.
     for service in ("start_monitor", "start_log_monitor", "start_api_server"):
         setattr(Node, service, lambda *_, **__: None)
-    context = ray.init(
+    ray.init(
         address="local",
         num_cpus=workers,
         num_gpus=0,
@@ -51,7 +51,7 @@ def _start(folder: str, workers: int) -> None:
         log_to_driver=False,
         _temp_dir=folder,
     )
-    print(context.address_info["gcs_address"], flush=True)
+    print(ray.get_runtime_context().gcs_address, flush=True)
 
 
 def _follow_driver(folder: str) -> NoReturn:

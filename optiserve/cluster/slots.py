@@ -39,8 +39,8 @@ def local_slots(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[Slot], l
     elif simulated:
         shares, notices = _cut(config, [str(index) for index in range(config.engine.count)])
     elif gpus:
-        devices, left_out = _usable(config, gpus)
-        shares, notices = _cut(config, devices)
+        usable, left_out = _usable(config, gpus)
+        shares, notices = _cut(config, usable)
         notices = left_out + notices
     elif execution.mode == "sequential":
         shares = [("worker-0", ())]

@@ -53,6 +53,8 @@ def test_a_wrong_address_is_named(standin):
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         assert f"no Ray cluster answers at {address}" in refusal(standin, address)
         assert "Ray Client" in refusal(standin, f"ray://{address}")
+    with standin.serve() as url:
+        assert "another kind of server" in refusal(standin, url.removeprefix("http://"))
     assert "a host and a port" in refusal(standin, "localhost")
 
 

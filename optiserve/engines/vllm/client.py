@@ -54,7 +54,7 @@ class Client:
         self._health_path = health_path
         self._http = httpx.Client(
             base_url=base_url,
-            headers={"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
+            headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
             timeout=_TIMEOUT,
             limits=httpx.Limits(max_keepalive_connections=0),
             # The server is our own child: no proxy leads to it, and no certificate names it.
