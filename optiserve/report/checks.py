@@ -8,7 +8,7 @@ from optiserve.config.flag_names import PARALLEL_SIZES
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import Side
 from optiserve.report.finding import Finding
-from optiserve.report.walls import Pressure, pressure_on
+from optiserve.report.pressure import pressure_on, slack_limits
 from optiserve.report.wording import count, listing
 from optiserve.store.stored import StoredRun
 
@@ -93,24 +93,16 @@ def fp8_backend(stored: StoredRun) -> Iterator[Finding]:
             return
 
 
-def unreached_limits(stored: StoredRun, side: Side) -> dict[str, Finding]:
-    """By flag, for the limits that were tuned."""
-    config = stored.config
-    found = [pressure_on(stored, side, run.name) for run in config.benchmark.runs]
-    pressures = [pressure for pressure in found if pressure]
-    if not pressures or len(pressures) < len(found):
-        return {}
-    return {
-        flag: Finding(
+def unreached_limits(stored: StoredRun, side: Side) -> Iterator[Finding]:
+    slack = {k: v for k, v in slack_limits(stored, side).items() if k in stored.config.tune}
+    if slack:
+        yield Finding(
             "unreached_limit",
-            f"{flag} is a limit that the load never passed",
-            f"In {side.name}, {evidence}.",
-            f"Higher values cannot help at this load. Drop {flag} from the search, "
+            f"The load never reached the limit set by {listing(list(slack))}",
+            f"In {side.name}, {'; '.join(dict.fromkeys(slack.values()))}.",
+            "Higher values cannot help at this load. Search lower ones only, "
             "or test the load that you expect at the peak.",
         )
-        for flag, evidence in _slack(stored, side, pressures)
-        if flag in config.tune
-    }
 
 
 def range_edges(stored: StoredRun, side: Side, settled: set[str]) -> Iterator[Finding]:
@@ -170,27 +162,3 @@ def damaged_files(stored: StoredRun) -> Iterator[Finding]:
 
 def _backend(result: TrialResult) -> str:
     return (result.server and result.server.attention_backend) or ""
-
-
-def _slack(stored: StoredRun, side: Side, pressures: list[Pressure]) -> Iterator[tuple[str, str]]:
-    workloads = [run.workload for run in stored.config.benchmark.runs]
-    peak = max(pressure.running_peak for pressure in pressures)
-    ceiling = pressures[0].ceiling
-    # The gauge is sampled, so it may miss the very top.
-    if ceiling and peak < 0.9 * ceiling:
-        yield "max-num-seqs", f"at most {peak} requests ran at once, of the {ceiling} allowed"
-    elif ceiling and all(w and w.concurrency and w.concurrency <= ceiling for w in workloads):
-        yield "max-num-seqs", f"every stream had a seat among the {ceiling} allowed"
-    cache = max(pressure.cache_peak for pressure in pressures)
-    if cache < 0.5:
-        for flag in ("gpu-memory-utilization", "kv-cache-memory-bytes"):
-            yield flag, f"the KV cache was never more than {cache:.0%} full"
-    budget = (stored.state.effective | side.settings).get("max-num-batched-tokens")
-    bounds = [
-        w.concurrency * w.prompt_tokens
-        for w in workloads
-        if w and w.concurrency and w.prompt_tokens
-    ]
-    if is_number(budget) and len(bounds) == len(workloads) and max(bounds) < budget:
-        whole = f"all streams' prompts together are {max(bounds):,} tokens"
-        yield "max-num-batched-tokens", f"{whole}, of the {budget:,} allowed in a step"

@@ -52,7 +52,7 @@ def load_points(side: Side, run: str, metric: str) -> list[CurvePoint]:
 
 def knee(points: Sequence[CurvePoint]) -> CurvePoint | None:
     """Where a rising curve bends: the point furthest under the line from its first to its last."""
-    if len(points) < 3 or points[-1].value <= points[0].value:
+    if len(points) < 3 or points[-1].value < 1.5 * points[0].value:
         return None
     first, last = points[0], points[-1]
 

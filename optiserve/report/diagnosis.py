@@ -1,11 +1,13 @@
 """Why a study came out as it did, and what to try next."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from optiserve.report import checks
 from optiserve.report.comparison import compare
-from optiserve.report.effects import SettingEffect, setting_effects
+from optiserve.report.effects import LARGEST_NON_EFFECT, SettingEffect, setting_effects
 from optiserve.report.finding import Finding
+from optiserve.report.pressure import slack_limits
 from optiserve.report.walls import find_wall
 from optiserve.report.wording import count, listing
 from optiserve.store.stored import StoredRun
@@ -26,13 +28,14 @@ def diagnose(stored: StoredRun) -> list[Finding]:
     effects = setting_effects(stored)
     findings = [*dict.fromkeys(wall for wall in walls if wall), *_effects(stored, effects)]
     if subject:
-        unreached = checks.unreached_limits(stored, subject)
         settled = {effect.name for effect in effects if effect.verdict == "no_effect"}
         findings += checks.prefix_cache(stored, subject)
         findings += checks.eager(stored, subject)
-        findings += unreached.values()
+        findings += checks.unreached_limits(stored, subject)
         if comparison.chosen:
-            findings += checks.range_edges(stored, subject, settled | unreached.keys())
+            findings += checks.range_edges(
+                stored, subject, settled | {*slack_limits(stored, subject)}
+            )
     return [
         *findings,
         *checks.fp8_backend(stored),
@@ -49,26 +52,23 @@ def _effects(stored: StoredRun, effects: Sequence[SettingEffect]) -> Iterator[Fi
             "mattered",
             f"{_names(mattered)} mattered",
             " ".join(_moved(effect, objective) for effect in mattered),
-            "Set these on purpose in the deployment, and tune them again when the traffic changes.",
+            "Pin the value in the deployment, and tune it again when the traffic changes.",
         )
     if idle := [effect for effect in effects if effect.verdict == "no_effect"]:
         yield Finding(
             "no_effect",
             f"{_names(idle)} did not move anything",
-            " ".join(
-                f"{effect.name}: over {listing(effect.values)}, {objective} differs by "
-                f"{effect.contrast.high:.1%} at most ({count(effect.contrast.trials, 'trial')})."
-                for effect in idle
-                if effect.contrast
-            ),
-            "Leave these out of the next search on this workload.",
+            " ".join(_flat(effect, objective) for effect in idle).strip(),
+            "Spend the next search's trials on something else.",
         )
     if (unclear := [effect for effect in effects if effect.verdict == "undecided"]) and scored > 1:
+        known = "".join(f" {flat}" for effect in unclear if (flat := _flat(effect, objective)))
         yield Finding(
             "undecided",
             f"The trials do not settle {_names(unclear)}",
-            f"{count(scored, 'scored trial')} neither show an effect nor rule one out.",
-            "To know, fix the settings that matter and run these with `sampler: grid`.",
+            f"{count(scored, 'scored trial')} neither show an effect nor rule one out for every "
+            f"value.{known}",
+            "To know, fix the other settings and run `sampler: grid`.",
         )
 
 
@@ -85,3 +85,14 @@ def _moved(effect: SettingEffect, objective: str) -> str:
             f"(at least {contrast.low:.1%}, from {contrast.trials} trials {basis})"
         )
     return f"{effect.name}: {'; '.join(parts)}."
+
+
+def _flat(effect: SettingEffect, objective: str) -> str:
+    contrast = effect.contrast
+    if contrast is None or contrast.high >= LARGEST_NON_EFFECT:
+        return ""
+    values = sorted(contrast.values, key=lambda value: (len(re.split(r"[. ]", value)[0]), value))
+    return (
+        f"{effect.name}: over {listing(values)}, {objective} differs by {contrast.high:.1%} "
+        f"at most ({count(contrast.trials, 'trial')})."
+    )

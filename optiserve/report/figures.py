@@ -47,7 +47,12 @@ def history(run: Run) -> go.Figure:
         numbers = [*(result.number for result in ranked), run.stored.searched[-1].number]
         line = {"shape": "hv", "color": _TUNED, "width": 1.5}
         figure.add_scatter(
-            x=numbers, y=[*best, best[-1]], name="best so far", mode="lines", line=line
+            x=numbers,
+            y=[*best, best[-1]],
+            name="best so far",
+            mode="lines",
+            line=line,
+            showlegend=False,
         )
     _add_trials(figure, run, [(r, r.number, r.values[0]) for r in scored])
     return figure.update_xaxes(tickformat="d", dtick=1 if len(run.stored.searched) < 10 else None)
@@ -155,7 +160,7 @@ def objective_front(run: Run) -> go.Figure:
 
 def finalists(run: Run) -> go.Figure:
     """Each finalist's and the baseline's score, from the search through the rounds."""
-    figure = _figure(run, "", _objective(run))
+    figure = _figure(run, "launch", _objective(run))
     stored, tuned = run.stored, compare(run.stored).tuned
     others = itertools.cycle([_OTHER, "#a371f7", _MUTED])
     for first in stored.searched:
@@ -204,13 +209,18 @@ def _figure(run: Run, x: str, y: str) -> go.Figure:
     """A figure that is saved or pasted alone still says which engine made it."""
     engine = run.stored.state.engine
     x = x if engine == "vllm" else f"{x} ({engine})".lstrip()
-    axis = {"automargin": True, "zeroline": False, "gridcolor": "rgba(139, 149, 163, 0.22)"}
+    axis = {
+        "automargin": True,
+        "zeroline": False,
+        "ticklabelstandoff": 5,
+        "gridcolor": "rgba(139, 149, 163, 0.22)",
+    }
     return go.Figure(
         layout={
             "template": "none",
-            "xaxis": {**axis, "title": {"text": _text(x), "standoff": 8}},
-            "yaxis": {**axis, "title": {"text": _text(y), "standoff": 8}},
-            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+            "xaxis": {**axis, "title": {"text": _text(x), "standoff": 8, "font_size": 12}},
+            "yaxis": {**axis, "title": {"text": _text(y), "standoff": 8, "font_size": 12}},
+            "legend": {"orientation": "h", "x": 0, "y": 1.05, "yanchor": "bottom"},
             "margin": {"l": 10, "r": 12, "t": 36, "b": 10},
             "showlegend": True,
         }
@@ -228,12 +238,12 @@ def _add_trials(
     }
     if tuned:
         markers[tuned.name] = {"color": _TUNED, "symbol": "star", "size": 15}
+
+    def group(result: TrialResult) -> str:
+        return str(result.trial) if str(result.trial) in markers else result.state
+
     for name, marker in markers.items():
-        own = [
-            p
-            for p in points
-            if (str(p[0].trial) if str(p[0].trial) in markers else p[0].state) == name
-        ]
+        own = [point for point in points if group(point[0]) == name]
         if own:
             figure.add_scatter(
                 x=[x for _, x, _ in own],
@@ -252,7 +262,7 @@ def _add_front(
     if len(best := pareto_front(points, maximize)) > 1:
         x, y = zip(*best, strict=True)
         line = {"color": _OTHER, "width": 1.5}
-        figure.add_scatter(x=x, y=y, name="front", mode="lines", line=line, hoverinfo="skip")
+        figure.add_scatter(x=x, y=y, name="front", mode="lines", line=line, showlegend=False)
 
 
 def _add_curve(
@@ -283,8 +293,13 @@ def _add_limit(figure: go.Figure, run: Run, latency: str, xs: Sequence[float]) -
             x=[min(xs) - margin, max(xs) + margin],
             y=[1000 * limit] * 2,
             name=f"SLO {1000 * limit:g} ms",
-            mode="lines",
+            text=[f"SLO {1000 * limit:g} ms", ""],
+            textposition="top right",
+            textfont_color=_LIMIT,
+            mode="lines+text",
             line={"color": _LIMIT, "dash": "dash", "width": 1.5},
+            cliponaxis=False,
+            showlegend=False,
             hoverinfo="skip",
         )
 

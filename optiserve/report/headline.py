@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from optiserve.records.verdict import Verdict
 from optiserve.report.comparison import Comparison, Side, mean
+from optiserve.report.effects import setting_effects
+from optiserve.report.finding import Effect
 from optiserve.report.wording import number, setting
 from optiserve.store.stored import StoredRun
 
@@ -16,6 +18,7 @@ class Change:
     after: str
     is_default: bool
     """Whether `before` is vLLM's default, and not the study's own value."""
+    effect: Effect
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def decision(stored: StoredRun, comparison: Comparison) -> str:
         stage = {"running": "Not finished", "interrupted": "Interrupted"}.get(
             state.status, "Failed"
         )
-        return f"{stage}: no verdict yet"
+        return f"{stage}: no verdict"
     if state.verdict.outcome == "better" and chosen:
         return f"{chosen.name.capitalize()} beats the baseline"
     titles = {"keep_baseline": "Keep the baseline", "no_result": "No result"}
@@ -61,15 +64,15 @@ def changes(stored: StoredRun, side: Side) -> list[Change]:
     """Its tuned values, but for those that the baseline has too."""
     config, candidate = stored.config, side.result.candidate
     given = {**config.server, **config.env}
+    effects = {effect.name: effect.verdict for effect in setting_effects(stored)}
     found = []
     for name, value in {**candidate.params, **candidate.env}.items():
-        is_default = given.get(name) is None
-        default = stored.state.effective.get(name) if name not in given or is_default else None
-        before = default if is_default else given[name]
-        after = default if value is None else value
-        if setting(before) != setting(after):
-            found.append(Change(name, setting(before), setting(value), default is not None))
-    return found
+        default = stored.state.effective.get(name) if given.get(name) is None else None
+        before = given.get(name) if default is None else default
+        if setting(before) != setting(default if value is None else value):
+            shown = setting(before), setting(value)
+            found.append(Change(name, *shown, default is not None, effects[name]))
+    return sorted(found, key=lambda change: change.effect != "mattered")
 
 
 def tiles(stored: StoredRun, comparison: Comparison) -> list[Tile]:

@@ -9,7 +9,7 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from optiserve.report import figures, headline, tables, wording
+from optiserve.report import facts, figures, headline, tables, wording
 from optiserve.report.comparison import compare
 from optiserve.report.diagnosis import diagnose
 from optiserve.report.export import launch_command
@@ -35,7 +35,6 @@ def render_report(stored: StoredRun) -> str:
     comparison = compare(stored)
     chosen = comparison.chosen
     changed = comparison.tuned if chosen is None or chosen.result.trial.is_baseline else chosen
-    compared = (tables.comparison_table(stored, comparison, r.name) for r in config.benchmark.runs)
     plots = _plots(Run(stored))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("optiserve.report", "page"),
@@ -50,8 +49,8 @@ def render_report(stored: StoredRun) -> str:
         config=config,
         verdict=state.verdict,
         stored=stored,
-        slo=tables.slo_text(config),
-        loads=[tables.load_text(run) for run in config.benchmark.runs if run.workload],
+        slo=facts.slo_text(config),
+        loads=[facts.load_text(run) for run in config.benchmark.runs if run.workload],
         cards=sorted({machine.card or "CPU" for machine in state.machines.values()}),
         decision=headline.decision(stored, comparison),
         scale=headline.gain_scale(state.verdict),
@@ -61,10 +60,14 @@ def render_report(stored: StoredRun) -> str:
         tiles=headline.tiles(stored, comparison),
         command=launch_command(stored, chosen.result) if chosen else None,
         findings=diagnose(stored),
-        comparisons=[table for table in compared if table],
+        comparisons=[
+            table
+            for run in config.benchmark.runs
+            for table in tables.comparison_tables(stored, comparison, run.name)
+        ],
         finalists=tables.finalists_table(stored),
         trials=tables.trials_table(stored, comparison),
-        setup=tables.setup(stored),
+        setup=facts.setup(stored),
         plots=plots,
         plotly=get_plotlyjs() if any(plots.values()) else "",
     )
@@ -87,7 +90,10 @@ def _plots(run: Run) -> dict[str, list[Plot]]:
     sections = {
         "curves": curves,
         "fronts": fronts,
-        "search": {"Score by trial": figures.history(run), "Settings": figures.importance(run)},
+        "search": {
+            "Score by trial": figures.history(run),
+            "Effect of each setting": figures.importance(run),
+        },
         "finalists": {"Score by launch": figures.finalists(run)},
         "time": {"Worker time by phase": figures.time_spent(run)},
     }

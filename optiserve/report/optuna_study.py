@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import optuna
@@ -86,14 +87,18 @@ def with_storage(config: StudyConfig, storage: str | None) -> StudyConfig:
 
 def _url(stored: StoredRun, storage: str | None) -> URL | None:
     config = stored.config
-    if storage is None and config.optimization.storage is not None:
-        if lacks_password(stored):
-            return None
-        storage = os.environ.get(STORAGE_VARIABLE) or config.optimization.storage
-    url = storage_url(with_storage(config, storage), stored.layout)
+    if storage is None and lacks_password(stored):
+        return None
+    fallback = config.optimization.storage
+    if fallback is not None:
+        fallback = os.environ.get(STORAGE_VARIABLE) or fallback
+    url = storage_url(with_storage(config, storage or fallback), stored.layout)
     # Opening a SQLite file that is not there would make an empty one.
-    absent = url.get_backend_name() == "sqlite" and not os.path.exists(url.database or "")  # noqa: PTH110
-    return None if absent else url
+    if url.get_backend_name() != "sqlite" or Path(url.database or "").is_file():
+        return url
+    if storage:
+        raise InputError(f"{url.database} does not exist.\nName the study's own database.")
+    return None
 
 
 def _params(result: TrialResult) -> dict[str, Any]:

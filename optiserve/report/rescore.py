@@ -20,8 +20,8 @@ from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.measurement import Measurement
 from optiserve.records.trial import TrialResult
 from optiserve.records.verdict import Verdict
+from optiserve.report.facts import slo_text
 from optiserve.report.optuna_study import add_results, with_storage
-from optiserve.report.tables import slo_text
 from optiserve.report.wording import count
 from optiserve.store.database import open_study
 from optiserve.store.files import DamagedFile, replace_file, write_record, writing

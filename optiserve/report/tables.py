@@ -1,20 +1,18 @@
 """The report's tables, as plain text for the template to escape."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from optiserve.config.benchmark import Run
 from optiserve.config.dimension import is_number
-from optiserve.config.study import StudyConfig
 from optiserve.measure.drift import drift
 from optiserve.measure.figures import unit
 from optiserve.records.candidate import FlagValue
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
-from optiserve.report.comparison import Comparison, Side
-from optiserve.report.walls import pressure_on
-from optiserve.report.wording import count, duration, listing, number, setting
+from optiserve.report.comparison import Comparison, Side, mean
+from optiserve.report.pressure import pressure_on
+from optiserve.report.wording import count, duration, number, setting
 from optiserve.store.stored import StoredRun
 
 FEWEST_FOR_P99 = 299
@@ -53,7 +51,7 @@ def _latency(name: str, statistic: str) -> _Reading:
 # Label, unit, reading, and whether more is better.
 _READINGS: tuple[tuple[str, str, _Reading, bool], ...] = (
     ("Goodput", "req/s", lambda metrics: metrics.goodput, True),
-    ("Throughput", "output tok/s", lambda metrics: metrics.output_tokens_per_second, True),
+    ("Output", "tok/s", lambda metrics: metrics.output_tokens_per_second, True),
     ("TTFT median", "ms", _latency("ttft", "p50"), False),
     ("TTFT p99", "ms", _latency("ttft", "p99"), False),
     ("TPOT median", "ms", _latency("tpot", "p50"), False),
@@ -61,11 +59,11 @@ _READINGS: tuple[tuple[str, str, _Reading, bool], ...] = (
 )
 
 
-def comparison_table(stored: StoredRun, comparison: Comparison, run: str) -> Table | None:
-    """The four figures that trade against each other, and the server's own view under them."""
+def comparison_tables(stored: StoredRun, comparison: Comparison, run: str) -> list[Table]:
+    """The four figures that trade against each other, and then the server's own view."""
     sides = [side for side in comparison.sides if side.metrics(run)]
     if not sides:
-        return None
+        return []
     searched = any(side.capacity(run) for side in sides)
     rows = []
     for label, units, read, more_is_better in _READINGS:
@@ -74,41 +72,47 @@ def comparison_table(stored: StoredRun, comparison: Comparison, run: str) -> Tab
         judged = more_is_better if more_is_better or not searched else None
         cells = [Cell(label), Cell(units, style="unit"), *map(_number, values)]
         rows.append(Row(cells + ([_change(values, judged)] if len(sides) == 2 else [])))
-    views = [_server_view(stored, side, run) for side in sides]
-    for key in dict.fromkeys(key for view in views for key in view):
-        cells = [Cell(key[0]), Cell(key[1], style="unit")]
-        cells += [Cell(view.get(key, "n/a"), style="number") for view in views]
-        rows.append(Row(cells + [Cell("")] * (len(sides) - 1), "minor"))
-
-    names = [side.name for side in sides] + ["change"] * (len(sides) - 1)
+    if stored.config.slo:
+        shares = (side.mean(run, lambda metrics: metrics.attainment) for side in sides)
+        cells = [Cell(f"{share:.1%}", style="number") for share in shares]
+        rows.append(Row([Cell("Inside the SLO"), Cell(""), *cells, *[Cell("")] * (len(sides) - 1)]))
+    headers = [Cell(""), Cell(""), *(Cell(side.name, style="number") for side in sides)]
+    suffix = f", {run}" if len(stored.config.benchmark.runs) > 1 else ""
     fewest = min(metrics.succeeded for side in sides for metrics in side.metrics(run))
-    return Table(
-        [Cell(""), Cell("", style="unit"), *(Cell(name, style="number") for name in names)],
-        rows,
-        title=run if len(stored.config.benchmark.runs) > 1 else "",
-        note=_basis(comparison, sides, searched),
-        warning=f"A p99 from {count(fewest, 'request')} says little: it takes {FEWEST_FOR_P99} "
-        "to bound one. Raise workload.requests or benchmark.repeats."
-        if fewest < FEWEST_FOR_P99
-        else "",
+    too_few = (
+        f"A p99 from {count(fewest, 'request')} says little: it takes {FEWEST_FOR_P99} to bound "
+        "one. Raise workload.requests or benchmark.repeats."
     )
+    client = Table(
+        headers + [Cell("change", style="number")] * (len(sides) - 1),
+        rows,
+        title=f"As the client saw it{suffix}",
+        note=_basis(comparison, sides, searched),
+        warning=too_few if fewest < FEWEST_FOR_P99 else "",
+    )
+    views = [_server_view(stored, side, run) for side in sides]
+    rows = [
+        Row(
+            [Cell(label), Cell(units, style="unit")]
+            + [Cell(view.get((label, units), "n/a"), style="number") for view in views]
+        )
+        for label, units in dict.fromkeys(key for view in views for key in view)
+    ]
+    return [client, Table(headers, rows, f"Inside the server{suffix}")] if rows else [client]
 
 
 def trials_table(stored: StoredRun, comparison: Comparison) -> Table:
     config = stored.config
     tuned = list(config.tune | config.tune_env)
     runs = [run.name for run in config.benchmark.runs]
-    own = [
-        r
-        for r in _READINGS
-        if (r[0], config.objectives[0].label, len(runs)) != ("Goodput", "goodput", 1)
-    ]
+    score_is_goodput = config.objectives[0].label == "goodput" and len(runs) == 1
+    own = _READINGS[1:] if score_is_goodput else _READINGS
     headers = [Cell("trial", style="number"), Cell("state")]
     headers += [Cell(f"{o.label} {unit(o)}".strip(), style="number") for o in config.objectives]
     headers += [Cell(name, style="setting") for name in tuned]
     for run in runs:
         prefix = f"{run}: " if len(runs) > 1 else ""
-        headers += [Cell(f"{prefix}{label} {units}", style="number") for label, units, _, _ in own]
+        headers += [Cell(f"{prefix}{label} {units}", style="number") for label, units, *_ in own]
     headers += [Cell("time", style="number"), Cell("reason", style="reason")]
 
     rows = []
@@ -139,96 +143,44 @@ def finalists_table(stored: StoredRun) -> Table | None:
         within = max((drift(launch.scores) for launch in (first, *again.values())), key=abs)
         cells = [Cell(str(first.trial)), _score(first), *(_score(again.get(n)) for n in rounds)]
         rows.append(Row([*cells, _drift(moved, limit), _drift(within, limit)]))
-    names = ["search", *(f"round {n}" for n in rounds), "reruns against search", "within a launch"]
+    names = [
+        "search",
+        *(f"round\N{NO-BREAK SPACE}{n}" for n in rounds),
+        "since search",
+        "in a launch",
+    ]
     return Table(
         [Cell(""), *(Cell(name, style="number") for name in names)],
         rows,
-        note=f"The last two columns are drift; it is marked past {limit:.0%}.",
+        note=f"The last two columns are drift, marked past {limit:.0%}: the rounds' mean against "
+        f"the search, and the most that one launch moved across its repeats.",
     )
-
-
-def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
-    """Names and values under headings: all that it takes to judge or repeat the study."""
-    config, state = stored.config, stored.state
-    study = [("model", config.model), ("SLO", slo_text(config) or "none")]
-    study += [(f"run {run.name}", load_text(run)) for run in config.benchmark.runs]
-    study += [
-        ("maximises" if objective.maximize else "minimises", objective.label)
-        for objective in config.objectives
-    ]
-    study += [
-        ("sampler", config.optimization.sampler),
-        ("repeats", str(config.benchmark.repeats)),
-        ("failed requests allowed", f"{config.benchmark.max_failure_percentage:g}%"),
-        ("seed", str(state.seed)),
-        ("search ended", state.search_end.reason if state.search_end else "not yet"),
-    ]
-    defaults = {k: v for k, v in state.effective.items() if config.server.get(k) is None}
-    groups = {
-        "Study": study,
-        "Search space": [
-            (name, str(each)) for name, each in (config.tune | config.tune_env).items()
-        ],
-        "Fixed settings": [(k, setting(v)) for k, v in {**config.server, **config.env}.items()],
-        "Effective defaults, as the planner knows them": [
-            (name, setting(value)) for name, value in sorted(defaults.items())
-        ],
-        "Hardware": list(_workers(stored)),
-        "Versions": sorted(state.versions.items()),
-    }
-    return {title: pairs for title, pairs in groups.items() if pairs}
-
-
-def slo_text(config: StudyConfig) -> str:
-    if config.slo is None:
-        return ""
-    limits = {name: getattr(config.slo, name) for name in ("ttft", "tpot", "e2e")}
-    shown = [f"{name.upper()} ≤ {1000 * limit:g} ms" for name, limit in limits.items() if limit]
-    return f"{listing(shown)} for {100 * config.slo.attainment:g}% of requests"
-
-
-def load_text(run: Run) -> str:
-    workload = run.workload
-    if workload is None:
-        options = run.model_dump(mode="json", include={"profile", "constraints", "data", "args"})
-        return setting({name: value for name, value in options.items() if value})
-    shape = f"{workload.prompt_tokens} tokens in, {workload.output_tokens} out"
-    shared = f", {workload.shared_prefix_tokens} shared" if workload.shared_prefix_tokens else ""
-    load = "at capacity"
-    if workload.rate or workload.concurrency:
-        load = f"{workload.rate:g} req/s" if workload.rate else f"{workload.concurrency} streams"
-    return f"{workload.dataset or shape}{shared}, {load}"
-
-
-def _workers(stored: StoredRun) -> Iterator[tuple[str, str]]:
-    pretend = "" if stored.state.engine == "vllm" else f"{stored.state.engine} "
-    for name, machine in stored.state.machines.items():
-        parts = [count(machine.physical_cores, "physical core")] if machine.physical_cores else []
-        if machine.gpus:
-            memory = machine.gpus[0].memory_total_gib
-            parts.insert(0, f"{len(machine.gpus)} x {pretend}{machine.card} ({memory:.0f} GiB)")
-        yield name, ", ".join(parts if machine.gpus else ["no GPU", *parts])
 
 
 def _server_view(stored: StoredRun, side: Side, run: str) -> dict[tuple[str, str], str]:
     view = {}
-    if stored.config.slo:
-        view["Inside the SLO", ""] = f"{side.mean(run, lambda metrics: metrics.attainment):.1%}"
     if pressure := pressure_on(stored, side, run):
         view["Running at once", "mean"] = number(pressure.running_mean)
+        view["Waiting", "mean"] = number(pressure.waiting_mean)
+        view["Tokens in a step", "mean"] = number(pressure.step_tokens)
         view["KV cache use", "peak"] = f"{pressure.cache_peak:.0%}"
         view["Preemptions", ""] = f"{pressure.preemptions:,}"
         if pressure.hit_rate:
             view["Prefix cache hits", ""] = f"{pressure.hit_rate:.0%}"
     if (server := side.launches[0].server) and server.kv_cache_tokens:
         view["KV cache size", "tokens"] = f"{server.kv_cache_tokens:,}"
+    usage = [repeat.gpu for repeat in side.repeats(run) if repeat.gpu]
+    if (busy := mean(each.utilization_mean for each in usage)) is not None:
+        view["GPU busy", "mean"] = f"{busy:.0%}"
+    if watts := mean(each.watts for each in usage):
+        view["GPU power", "W"] = number(watts)
     return view
 
 
 def _basis(comparison: Comparison, shown: Sequence[Side], searched: bool) -> str:
     if all(side.fresh for side in shown):
-        launches = " and ".join(str(len(side.launches)) for side in shown)
-        sentences = [f"Means over {launches} fresh launches."]
+        launches = count(sum(len(side.launches) for side in shown), "fresh launch")
+        sentences = [f"Means by launch, from {launches}."]
     else:
         sentences = ["From the search, whose best score is biased upward."]
     if searched and len(shown) == 2:
@@ -250,7 +202,7 @@ def _change(values: Sequence[float | None], more_is_better: bool | None) -> Cell
     change = after / before - 1
     judged = more_is_better is not None and abs(change) >= 0.02
     style = ("good" if (change > 0) == more_is_better else "bad") if judged else ""
-    return Cell(f"{change:+.1%}", change, f"number {style}")
+    return Cell(f"{change:+.1%}" if change < 1 else f"{change:+,.0%}", change, f"number {style}")
 
 
 def _drift(change: float | None, limit: float) -> Cell:

@@ -1,74 +1,25 @@
 """Which wall a configuration is against: capacity, latency, compute or neither."""
 
 from collections import Counter
-from dataclasses import dataclass
 
 from optiserve.gpus.catalogue import card_of, find_card
 from optiserve.plan.step_time import ridge_point
 from optiserve.records.failure import FailureKind
 from optiserve.records.metrics import Metrics
-from optiserve.records.trial import Repeat
 from optiserve.report.comparison import Side
 from optiserve.report.finding import Finding
+from optiserve.report.pressure import Pressure, pressure_on, telling_repeats
 from optiserve.report.wording import count, number
 from optiserve.store.stored import StoredRun
 
-FULL_CACHE = 0.95
 NEAR_RIDGE = 0.75
 """From this share of the ridge point on, a step grows almost in proportion to its tokens."""
-
-
-@dataclass(frozen=True)
-class Pressure:
-    """What one configuration's server went through under one benchmark run."""
-
-    preemptions: int
-    requests: int
-    cache_peak: float
-    running_mean: float
-    running_peak: int
-    waiting_mean: float
-    hit_rate: float | None
-    step_tokens: float
-    """Decoded and prefilled in an average step of one replica, at the heaviest level."""
-    ceiling: int | None
-    """The most requests that `max-num-seqs` lets run, over all replicas."""
-
-    @property
-    def cache_binds(self) -> bool:
-        return self.cache_peak >= FULL_CACHE or self.preemptions > 0.01 * self.requests
-
-    @property
-    def ceiling_binds(self) -> bool:
-        return self.ceiling is not None and self.running_peak >= self.ceiling
-
-
-def pressure_on(stored: StoredRun, side: Side, run: str) -> Pressure | None:
-    """None if the server reported no counters."""
-    repeats = _telling_repeats(side, run)
-    counters = [repeat.counters for repeat in repeats if repeat.counters]
-    if not counters:
-        return None
-    queries = sum(each.prefix_queries for each in counters)
-    hit_rate = sum(each.prefix_hits for each in counters) / queries if queries else None
-    settings = stored.state.effective | {k: v for k, v in side.settings.items() if v is not None}
-    replicas, ceiling = settings.get("data-parallel-size"), settings.get("max-num-seqs")
-    replicas = replicas if isinstance(replicas, int) else 1
-    heaviest = [
-        max(_step_tokens(level.metrics, hit_rate or 0.0) for level in repeat.levels)
-        for repeat in repeats
-    ]
-    return Pressure(
-        preemptions=sum(each.preemptions for each in counters),
-        requests=sum(level.metrics.judged for repeat in repeats for level in repeat.levels),
-        cache_peak=max(each.kv_usage_peak for each in counters),
-        running_mean=sum(each.running_mean for each in counters) / len(counters),
-        running_peak=max(each.running_peak for each in counters),
-        waiting_mean=sum(each.waiting_mean for each in counters) / len(counters),
-        hit_rate=hit_rate,
-        step_tokens=sum(heaviest) / len(heaviest) / replicas,
-        ceiling=ceiling * replicas if isinstance(ceiling, int) else None,
-    )
+PAST_RIDGE = 1.5
+"""Prompts arrive in lumps, so with them counted the average step must lie this far past it."""
+_LESS_WORK = (
+    "Scheduler limits now mostly trade TTFT against TPOT. More needs less arithmetic or more "
+    "GPUs: quantized weights, shorter or shared prompts, or another replica."
+)
 
 
 def find_wall(stored: StoredRun, side: Side, run: str) -> Finding | None:
@@ -79,7 +30,7 @@ def find_wall(stored: StoredRun, side: Side, run: str) -> Finding | None:
     if failure and failure.kind in (FailureKind.OUT_OF_MEMORY, FailureKind.CANNOT_FIT):
         remedy = "Lower max-model-len, or give it more GPUs with tensor-parallel-size."
         return Finding("capacity", f"{who} is at the capacity wall", f"{failure}", remedy)
-    if not _telling_repeats(side, run):
+    if not telling_repeats(side, run):
         return None
     pressure = pressure_on(stored, side, run)
     if pressure is None:
@@ -94,7 +45,9 @@ def find_wall(stored: StoredRun, side: Side, run: str) -> Finding | None:
     if pressure.cache_binds:
         title = f"{who} is at the capacity wall{where}"
         return Finding("capacity", title, evidence, _more_cache(stored, side))
-    if ridge and pressure.step_tokens >= NEAR_RIDGE * ridge:
+    if ridge and (
+        pressure.step_decodes >= NEAR_RIDGE * ridge or pressure.step_tokens >= PAST_RIDGE * ridge
+    ):
         return Finding("compute", f"{who} is at the compute wall{where}", evidence, _LESS_WORK)
     # Streams that wait for a seat lose throughput even inside the SLO; a rate is served anyway.
     streams = all(level.rate is None for r in side.repeats(run) for level in r.levels)
@@ -102,28 +55,6 @@ def find_wall(stored: StoredRun, side: Side, run: str) -> Finding | None:
         title = f"{who} is at the latency wall{where}"
         return Finding("latency", title, evidence, _faster(pressure, missed))
     return Finding("neither", f"{who} is at neither wall{where}", evidence, _stay(stored, side))
-
-
-_LESS_WORK = (
-    "Scheduler limits can now only trade TTFT against TPOT. More needs less arithmetic or more "
-    "GPUs: quantized weights, shorter or shared prompts, or another replica."
-)
-
-
-def _telling_repeats(side: Side, run: str) -> list[Repeat]:
-    """The scored repeats. An overloaded probe fills the cache whatever the wall is."""
-    if scored := [repeat for repeat in side.repeats(run) if repeat.levels]:
-        return scored
-    probes = [probe for probe in side.repeats(run, "probe") if probe.levels]
-    return sorted(probes, key=lambda probe: probe.levels[0].rate or 0.0)[:1]
-
-
-def _step_tokens(metrics: Metrics, hit_rate: float) -> float:
-    """Every running request gains a token a step, so TPOT is the length of a step."""
-    if metrics.tpot is None:
-        return 0.0
-    prompts = metrics.total_tokens_per_second - metrics.output_tokens_per_second
-    return (metrics.output_tokens_per_second + prompts * (1 - hit_rate)) * metrics.tpot.mean / 1000
 
 
 def _ridge(stored: StoredRun, side: Side) -> float | None:

@@ -1,0 +1,80 @@
+"""The time and size of `optiserve report` on a simulated run of 1,000 trials.
+
+python benchmarks/report_size.py [TRIALS]
+"""
+
+import contextlib
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from optiserve.config.loading import parse_config
+from optiserve.store.stored import read_run
+from optiserve.study.local_worker import LocalWorker
+from optiserve.study.observer import Observer
+from optiserve.study.session import run_session
+
+MOST_SECONDS = 10
+MOST_MEGABYTES = 15
+
+
+def simulate(folder: Path, trials: int) -> Path:
+    """Repeats are short: the report reads each one's metrics, and never its requests."""
+    study = {
+        "experiment": {"output_dir": str(folder), "seed": 1},
+        "engine": {"kind": "simulated", "gpu": "H100"},
+        "server": {"model": "Qwen/Qwen3-8B"},
+        "workload": {
+            "prompt_tokens": 512,
+            "output_tokens": 16,
+            "requests": 48,
+            "load": {"concurrency": 24},
+        },
+        "slo": {"ttft": "700ms", "tpot": "60ms"},
+        "tune": {
+            "max-num-seqs": {"min": 4, "max": 128, "step": 4},
+            "max-num-batched-tokens": {"min": 256, "max": 8192, "step": 256},
+            "gpu-memory-utilization": {"min": 0.5, "max": 0.95, "step": 0.05},
+            "block-size": {"values": [16, 32, 64]},
+            "enable-prefix-caching": {"values": [True, False]},
+            "enforce-eager": {"values": [True, False]},
+        },
+        "optimization": {"sampler": "random", "trials": trials},
+    }
+    return run_session(
+        parse_config(study),
+        Observer(),
+        pool=lambda _, slots, factory: contextlib.nullcontext(
+            [LocalWorker(slot, factory) for slot in slots]
+        ),
+    )
+
+
+def time_report(folder: Path) -> tuple[float, float]:
+    """Wall and CPU seconds of the whole command, start-up included."""
+    before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+    command = [sys.executable, "-m", "optiserve", "report", str(folder)]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    wall, after = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
+    return wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def main() -> int:
+    trials = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
+    with tempfile.TemporaryDirectory() as scratch:
+        stored = read_run(simulate(Path(scratch), trials))
+        timings = [time_report(stored.layout.folder) for _ in range(3)]
+        megabytes = stored.layout.report.stat().st_size / 1e6
+    wall, cpu = (median(column) for column in zip(*timings, strict=True))
+    print(f"{len(stored.searched) - 1:,} trials and a baseline, median of {len(timings)} builds")
+    print(f"time: {wall:.1f} s, {cpu:.1f} s of CPU (at most {MOST_SECONDS})")
+    print(f"size: {megabytes:.1f} MB (under {MOST_MEGABYTES})")
+    return int(wall > MOST_SECONDS or megabytes >= MOST_MEGABYTES)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,76 @@
+"""How a study was set up, in words."""
+
+from collections.abc import Iterator
+
+from optiserve.config.benchmark import Run
+from optiserve.config.dimension import Dimension
+from optiserve.config.study import StudyConfig
+from optiserve.report.wording import count, listing, setting
+from optiserve.store.stored import StoredRun
+
+
+def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
+    """Names and values under headings: all that it takes to judge or repeat the study."""
+    config, state = stored.config, stored.state
+    study = [("model", config.model), ("SLO", slo_text(config) or "none")]
+    study += [(run.name, load_text(run)) for run in config.benchmark.runs]
+    study += [
+        ("maximises" if objective.maximize else "minimises", objective.label)
+        for objective in config.objectives
+    ]
+    study += [
+        ("sampler", config.optimization.sampler),
+        ("repeats", str(config.benchmark.repeats)),
+        ("may fail", f"{config.benchmark.max_failure_percentage:g}%"),
+        ("seed", str(state.seed)),
+        ("search ended", state.search_end.reason if state.search_end else "not yet"),
+    ]
+    defaults = {k: v for k, v in state.effective.items() if config.server.get(k) is None}
+    groups = {
+        "Study": study,
+        "Search space": [
+            (name, _values(each)) for name, each in (config.tune | config.tune_env).items()
+        ],
+        "Fixed settings": [(k, setting(v)) for k, v in {**config.server, **config.env}.items()],
+        "Effective defaults (from the planner)": [
+            (name, setting(value)) for name, value in sorted(defaults.items())
+        ],
+        "Hardware": list(_workers(stored)),
+        "Versions": sorted(state.versions.items()),
+    }
+    return {title: pairs for title, pairs in groups.items() if pairs}
+
+
+def slo_text(config: StudyConfig) -> str:
+    if config.slo is None:
+        return ""
+    limits = {name: getattr(config.slo, name) for name in ("ttft", "tpot", "e2e")}
+    shown = [f"{name.upper()} ≤ {1000 * limit:g} ms" for name, limit in limits.items() if limit]
+    return f"{listing(shown)} for {100 * config.slo.attainment:g}% of requests"
+
+
+def load_text(run: Run) -> str:
+    workload = run.workload
+    if workload is None:
+        options = run.model_dump(mode="json", include={"profile", "constraints", "data", "args"})
+        return setting({name: value for name, value in options.items() if value})
+    shape = f"{workload.prompt_tokens} tokens in, {workload.output_tokens} out"
+    shared = f", {workload.shared_prefix_tokens} shared" if workload.shared_prefix_tokens else ""
+    load = "at capacity"
+    if workload.rate or workload.concurrency:
+        load = f"{workload.rate:g} req/s" if workload.rate else f"{workload.concurrency} streams"
+    return f"{workload.dataset or shape}{shared}, {load}"
+
+
+def _workers(stored: StoredRun) -> Iterator[tuple[str, str]]:
+    pretend = "" if stored.state.engine == "vllm" else f"{stored.state.engine} "
+    for name, machine in stored.state.machines.items():
+        parts = [count(machine.physical_cores, "physical core")] if machine.physical_cores else []
+        if machine.gpus:
+            memory = machine.gpus[0].memory_total_gib
+            parts.insert(0, f"{len(machine.gpus)} x {pretend}{machine.card} ({memory:.0f} GiB)")
+        yield name, ", ".join(parts if machine.gpus else ["no GPU", *parts])
+
+
+def _values(dimension: Dimension) -> str:
+    return ", ".join(map(setting, dimension.values)) if dimension.values else str(dimension)

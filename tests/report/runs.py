@@ -1,0 +1,34 @@
+"""Stored runs for the report's tests."""
+
+from dataclasses import replace
+
+from typer.testing import CliRunner
+
+from optiserve.cli.main import app
+from optiserve.store.files import write_record
+from optiserve.store.stored import read_run
+from tests.studies import run_simulated
+
+ONCE = {"benchmark": {"repeats": 1}, "analysis": {"finalist_validation": False}}
+
+
+def small_run(folder, **sections):
+    return run_simulated(folder, **{"benchmark": {"repeats": 2}, **sections})
+
+
+def quick_run(folder, **sections):
+    """One repeat a trial and no reruns."""
+    return run_simulated(folder, **{**ONCE, **sections})
+
+
+def rewrite(stored, change, **state):
+    """Pass each stored trial through `change`, for what the simulator never does."""
+    for result in (*stored.searched, *stored.reruns):
+        write_record(stored.folder_of(result) / "trial.json", change(result))
+    write_record(stored.layout.state, replace(stored.state, **state))
+    return read_run(stored.layout.folder)
+
+
+def command(*arguments):
+    """Runs the program in this process. Our errors are raised."""
+    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)

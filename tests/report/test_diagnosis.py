@@ -1,0 +1,158 @@
+from dataclasses import replace
+
+import pytest
+
+from optiserve.report.diagnosis import diagnose
+from tests.report.runs import quick_run, rewrite
+
+WALLS = {"capacity", "latency", "compute", "neither", "unknown"}
+DEFAULTS = {"max-num-seqs": None}
+
+
+def by_kind(stored):
+    """The first finding of each kind."""
+    return {finding.kind: finding for finding in reversed(diagnose(stored))}
+
+
+def streams(count, prompt, output):
+    load = {"concurrency": count}
+    return {"prompt_tokens": prompt, "output_tokens": output, "requests": 3 * count, "load": load}
+
+
+def baseline_only(folder, server, workload, slo):
+    tune = {"stream-interval": {"values": [1]}}
+    return quick_run(folder, server=DEFAULTS | server, workload=workload, slo=slo, tune=tune)
+
+
+@pytest.mark.parametrize(
+    ("wall", "server", "workload", "slo", "advice"),
+    [
+        (
+            "capacity",
+            {"gpu-memory-utilization": 0.3, "max-model-len": 8192},
+            streams(32, 2048, 256),
+            None,
+            "raise gpu-memory-utilization from 0.3",
+        ),
+        ("latency", {}, streams(8, 256, 64), {"tpot": "2ms"}, "Shorten the step"),
+        ("latency", {"max-num-seqs": 4}, streams(32, 256, 64), {"ttft": "200ms"}, "raise it"),
+        ("compute", {}, streams(400, 128, 64), {"tpot": "10ms"}, "quantized weights"),
+        ("compute", {}, streams(24, 4096, 16), None, "shorter or shared prompts"),
+        ("neither", {}, streams(8, 256, 64), {"tpot": "50ms"}, "Keep the defaults"),
+    ],
+)
+def test_a_study_built_to_hit_a_wall_gets_that_diagnosis(
+    tmp_path, wall, server, workload, slo, advice
+):
+    found = by_kind(baseline_only(tmp_path, server, workload, slo))
+    assert found.keys() & WALLS == {wall}
+    assert advice in found[wall].next_step
+    assert "ridge point of 295" in found[wall].evidence
+    assert ("no preemption" in found[wall].evidence) == (wall != "capacity")
+
+
+@pytest.mark.parametrize(
+    ("wall", "server", "slo"),
+    [
+        ("capacity", {"gpu-memory-utilization": 0.25, "max-model-len": 2048}, {"ttft": "1s"}),
+        ("latency", {}, {"tpot": "9ms"}),
+        ("compute", {}, {"ttft": "1s", "tpot": "60ms"}),
+    ],
+)
+def test_a_capacity_search_finds_the_wall_that_ends_it(tmp_path, wall, server, slo):
+    workload = {"prompt_tokens": 512, "output_tokens": 128, "requests": 600, "load": "capacity"}
+    stored = baseline_only(tmp_path, server, workload, {"ttft": None, "tpot": None} | slo)
+    assert stored.baseline.capacity
+    assert by_kind(stored).keys() & WALLS == {wall}
+
+
+def test_a_baseline_that_does_not_fit_is_at_the_capacity_wall(tmp_path):
+    server = {"gpu-memory-utilization": 0.1}
+    stored = quick_run(tmp_path, server=server, tune={"gpu-memory-utilization": [0.9]})
+    first = diagnose(stored)[0]
+    assert (first.kind, first.title) == ("capacity", "The baseline is at the capacity wall")
+    assert "cannot fit" in first.evidence
+
+
+def test_the_winner_has_a_wall_of_its_own(finished):
+    assert [(finding.kind, finding.title) for finding in diagnose(finished)[:2]] == [
+        ("latency", "The baseline is at the latency wall"),
+        ("neither", "Trial 3 is at neither wall"),
+    ]
+
+
+def test_no_wall_is_named_without_counters(copied):
+    def blind(result):
+        return replace(result, repeats=[replace(each, counters=None) for each in result.repeats])
+
+    assert by_kind(rewrite(copied, blind)).keys() & WALLS == {"unknown"}
+
+
+def test_a_setting_with_no_effect_is_listed_as_such(tmp_path):
+    tune = {"max-num-seqs": [4, 8, 12, 16, 20, 24], "gpu-memory-utilization": [0.7, 0.9]}
+    found = by_kind(quick_run(tmp_path, tune=tune))
+    assert found["no_effect"].title == "gpu-memory-utilization did not move anything"
+    assert found["mattered"].title == "max-num-seqs mattered"
+    assert found["unreached_limit"].title.endswith("gpu-memory-utilization")
+    assert found["range_edge"].evidence == "max-num-seqs 24 is the highest value tried."
+
+
+def test_a_ceiling_above_the_load_is_no_edge_to_widen(finished):
+    found = by_kind(finished)
+    assert found["unreached_limit"].title.endswith("max-num-seqs")
+    assert not found.keys() & {"range_edge", "eager", "prefix_cache", "client", "fp8_backend"}
+
+
+@pytest.mark.parametrize(
+    ("server", "shared", "advice"),
+    [
+        ({}, 192, None),
+        ({"enable-prefix-caching": False}, 192, "turn enable-prefix-caching on"),
+        ({"block-size": 128}, 100, "smaller block-size"),
+    ],
+)
+def test_the_hit_rate_is_held_against_the_workloads(tmp_path, server, shared, advice):
+    stored = quick_run(tmp_path, server=server, workload={"shared_prefix_tokens": shared})
+    finding = by_kind(stored).get("prefix_cache")
+    assert finding is None if advice is None else advice in finding.next_step
+
+
+def test_a_warm_cache_is_noticed(copied):
+    def warm(result):
+        hits = {"prefix_hits": 90, "prefix_queries": 100}
+        repeats = [replace(r, counters=replace(r.counters, **hits)) for r in result.repeats]
+        return replace(result, repeats=repeats)
+
+    finding = by_kind(rewrite(copied, warm))["prefix_cache"]
+    assert "90% of prompt tokens" in finding.evidence
+    assert "flatter" in finding.next_step
+
+
+def test_enforce_eager_left_on(tmp_path):
+    assert "eager" in by_kind(quick_run(tmp_path, server={"enforce-eager": True}))
+
+
+def test_a_backend_that_fell_back_under_an_fp8_cache(tmp_path):
+    tune = {"kv-cache-dtype": ["fp8"]}
+    stored = quick_run(tmp_path, tune=tune, quality={"allow_lossy": True})
+
+    def with_backend(under_fp8):
+        def change(result):
+            backend = "FLASH_ATTN" if result.trial.is_baseline else under_fp8
+            return replace(result, server=replace(result.server, attention_backend=backend))
+
+        return by_kind(rewrite(stored, change)).get("fp8_backend")
+
+    assert with_backend("FLASH_ATTN") is None
+    assert "trial 1 ran on TRITON_ATTN" in with_backend("TRITON_ATTN").evidence
+
+
+def test_a_client_that_could_not_keep_up(copied):
+    warning = "A client process used a whole core. Give it more."
+
+    def strained(result):
+        return replace(result, warnings=[warning] * (result.number == 1))
+
+    finding = by_kind(rewrite(copied, strained))["client"]
+    assert finding.evidence.startswith("In 1 of ")
+    assert finding.next_step == "Give it more."

@@ -1,0 +1,88 @@
+import shutil
+
+import pytest
+
+import optiserve
+from optiserve.report import figures
+from optiserve.report.curves import CurvePoint, knee, pareto_front, time_by_phase
+from tests.report.runs import quick_run, rewrite
+
+
+def test_the_frames_agree_with_each_other(finished):
+    run = optiserve.load_run(finished.layout.folder.parent)
+    assert (run.folder, run.status, run.verdict.winner) == (finished.layout.folder, "completed", 3)
+    assert list(run.trials["tune.max-num-seqs"][1:]) == [4, 16, 32]
+    assert set(run.finalists.trial) == {0, 2, 3}
+
+    repeats = run.repeats[run.repeats["round"].isna()]
+    assert list(repeats.groupby("trial").goodput.mean()) == pytest.approx(list(run.trials.score))
+    requests = run.requests[run.requests["round"].isna() & run.requests.measured]
+    medians = requests.groupby("trial").ttft_ms.median()
+    assert list(medians) == pytest.approx(list(run.trials.ttft_p50_ms))
+    for frame in (run.trials, run.finalists, run.repeats, run.requests):
+        assert set(frame.engine) == {"simulated"}
+
+
+def test_the_optuna_study_opens_after_a_move_and_without_its_database(copied):
+    stored = optiserve.load_run(copied.layout.folder).optuna_study
+    assert "better" in stored.user_attrs["verdict"]
+    expected = [trial.values for trial in stored.trials]
+
+    copied.layout.database.unlink()
+    shutil.rmtree(copied.folder_of(copied.searched[1]))
+    rebuilt = optiserve.load_run(copied.layout.folder).optuna_study
+    assert [trial.values for trial in rebuilt.trials] == [expected[0], None, *expected[2:]]
+    assert rebuilt.best_trial.params == {"max-num-seqs": 32}
+    assert not copied.layout.database.exists()
+
+
+def test_a_run_with_no_trial_has_empty_frames(copied):
+    rewrite(copied, lambda result: result, status="running", verdict=None)
+    shutil.rmtree(copied.layout.trials)
+    run = optiserve.load_run(copied.layout.folder)
+    assert run.verdict.outcome == "no_result"
+    assert [len(run.trials.score), len(run.repeats.score), len(run.requests.ttft_ms)] == [0, 0, 0]
+
+
+def test_the_figures_plot_the_runs_own_numbers(finished):
+    run = optiserve.load_run(finished.layout.folder)
+    traces = {trace.name: trace for trace in figures.history(run).data}
+    assert traces["trial 3"].y == (finished.searched[3].score,)
+    assert list(traces["best so far"].y[:-1]) == list(run.trials.score.cummax())
+    traces = {trace.name: trace for trace in figures.front(run, "tpot").data}
+    assert traces["baseline"].y == (run.trials.tpot_p99_ms[0],)
+    assert traces["SLO 100 ms"].y == (100, 100)
+    assert "simulated" in figures.time_spent(run).layout.xaxis.title.text
+    assert not figures.load_curve(run).data
+    with pytest.raises(optiserve.InputError, match="no benchmark run"):
+        figures.front(run, benchmark="absent")
+
+
+def test_a_profile_of_several_levels_gives_a_curve_with_its_knee_and_the_slo(tmp_path):
+    sweep = {
+        "name": "sweep",
+        "profile": {"kind": "concurrent", "streams": [1, 2, 4, 8, 16, 32]},
+        "constraints": [{"kind": "max_requests", "count": 64}],
+        "data": [{"kind": "synthetic_text", "prompt_tokens": 64, "output_tokens": 32}],
+    }
+    stored = quick_run(tmp_path, workload=None, benchmark={"repeats": 1, "runs": [sweep]})
+    curve = figures.load_curve(optiserve.load_run(stored.layout.folder))
+    traces = {trace.name: trace for trace in curve.data}
+    assert traces["baseline"].x == (1, 2, 4, 8, 16, 32)
+    assert traces["knee, baseline"].x == (8,)
+    assert traces["SLO 5000 ms"].y == (5000, 5000)
+
+
+def test_a_straight_line_has_no_knee():
+    assert knee([CurvePoint(x, True, 2 * x, 1) for x in range(1, 6)]) is None
+
+
+def test_the_front_keeps_what_nothing_beats():
+    points = [(1, 1), (2, 3), (3, 2), (4, 5), (4, 6)]
+    assert pareto_front(points, (True, False)) == [(4, 5), (3, 2), (1, 1)]
+    assert pareto_front(points, (True, True)) == [(4, 6)]
+
+
+def test_the_phases_add_up_to_the_time_taken(finished):
+    total = sum(result.seconds for result in finished.searched)
+    assert sum(time_by_phase(finished.searched).values()) == pytest.approx(total, abs=0.1)
