@@ -17,6 +17,7 @@ from optiserve.cli import wording
 from optiserve.config.study import StudyConfig
 from optiserve.records.events import Event, Progress
 from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.report.wording import duration
 from optiserve.study.observer import Observer, Standing
 
 _STATE_STYLES = {"complete": "green", "pruned": "yellow", "failed": "red"}
@@ -122,7 +123,7 @@ class PlainProgress(Observer):
             parts.append(f"best so far {best.trial}, {wording.score(self._config, best)}")
         if standing.seconds_left is not None:
             virtual = "" if self._config.engine.kind == "vllm" else " of simulated time"
-            parts.append(f"about {wording.duration(standing.seconds_left)}{virtual} left")
+            parts.append(f"about {duration(standing.seconds_left)}{virtual} left")
         return "; ".join(parts)
 
     def _say(self, text: str, level: int = logging.INFO, style: str = "") -> None:

@@ -13,6 +13,7 @@ from optiserve.records.metrics import Latency, Metrics
 from optiserve.records.trial import TrialResult
 from optiserve.report.diagnosis import diagnose
 from optiserve.report.export import launch_command
+from optiserve.report.wording import number
 from optiserve.store.stored import StoredRun
 
 MOST_ROWS = 12
@@ -97,11 +98,11 @@ def _table(config: StudyConfig, results: Sequence[TrialResult]) -> Table:
 def _cells(config: StudyConfig, metrics: Metrics) -> Iterator[str]:
     yield _pair(metrics.ttft)
     yield _pair(metrics.tpot)
-    yield wording.number(metrics.output_tokens_per_second)
-    yield wording.number(metrics.goodput)
+    yield number(metrics.output_tokens_per_second)
+    yield number(metrics.goodput)
     if config.slo:
         yield f"{metrics.attainment:.0%}"
 
 
 def _pair(latency: Latency | None) -> str:
-    return f"{wording.number(latency.p50)}/{wording.number(latency.p99)}" if latency else "-"
+    return f"{number(latency.p50)}/{number(latency.p99)}" if latency else "-"

@@ -63,7 +63,8 @@ def _batch_limits(
 ) -> Proposed:
     server = config.server
     seqs, budget = whole(server, "max-num-seqs") or 256, 2048
-    context = whole(server, "max-model-len") if isinstance(server.get("max-model-len"), int) else 0
+    fitted = server.get("max-model-len") in (-1, "auto")
+    context = 0 if fitted else whole(server, "max-model-len")
     if planner and planner.hardware.known:
         args = planner.args(server, config.env)
         seqs, budget, context = args.max_num_seqs, args.max_num_batched_tokens, args.max_model_len

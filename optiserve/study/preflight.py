@@ -1,20 +1,22 @@
 """All that can be checked on this machine before a folder or a worker exists."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from optiserve.cluster.slots import local_slots
 from optiserve.config.engine import EngineFactory
-from optiserve.config.flags import FlagHelp, check_flags
+from optiserve.config.flags import FlagHelp, check_flags, gpu_counts
 from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.engine import simulated_factory
 from optiserve.engines.vllm.engine import VllmEngine
 from optiserve.engines.vllm.installed import find_vllm
 from optiserve.gpus.nvml import visible_gpus
+from optiserve.plan.planner import Planner
+from optiserve.plan.proposal import fewest_gpus
 from optiserve.records.errors import InputError
-from optiserve.records.machine import Slot
-from optiserve.store.database import check_storage
+from optiserve.records.machine import Gpu, Machine, Slot
 from optiserve.study.observer import Observer
 
 
@@ -35,14 +37,26 @@ def preflight(config: StudyConfig, observer: Observer) -> Setup:
         )
     real = config.engine.kind == "vllm"
     factory = partial(VllmEngine, config) if real else simulated_factory(config)
-    check_storage(config)
     if config.execution.mode == "cluster":
         return Setup(factory, [])
 
-    slots, notices = local_slots(config, visible_gpus(os.environ | config.env) if real else [])
+    slots, notices = cut_workers(config, visible_gpus(os.environ | config.env) if real else [])
     for notice in notices:
         observer.notice(notice)
     return Setup(factory, slots, _checked_help(config) if real else None)
+
+
+def cut_workers(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[Slot], list[str]]:
+    """`local_slots`, but where `tune: auto` leaves the size open, as small as the model allows."""
+    execution = config.execution
+    allocation = execution.gpu_allocation
+    sized = allocation.workers or allocation.gpus_per_trial or max(gpu_counts(config)) > 1
+    if config.auto_tune and execution.mode == "local_parallel" and not sized:
+        planner = Planner.for_study(config, Machine(tuple(gpus)))
+        size = fewest_gpus(config, planner, len(gpus) or config.engine.count)
+        allocation = allocation.model_copy(update={"gpus_per_trial": size})
+        execution = execution.model_copy(update={"gpu_allocation": allocation})
+    return local_slots(config.model_copy(update={"execution": execution}), gpus)
 
 
 def _checked_help(config: StudyConfig) -> FlagHelp:

@@ -23,7 +23,7 @@ from optiserve.records.machine import Machine, Slot
 from optiserve.records.run import RunState
 from optiserve.search.search import Search
 from optiserve.store.claim import claim_new, link_latest
-from optiserve.store.database import open_study
+from optiserve.store.database import check_storage, open_study
 from optiserve.store.files import replace_file, write_record
 from optiserve.store.folder import RunFolder
 from optiserve.store.stored import read_run
@@ -77,6 +77,7 @@ def run_session(
         if claim is not None:
             stack.callback(claim.release)
         setup = preflight(config, noting)
+        check_storage(config)
         priors = earlier_runs(config)
         pool = pool or partial(_ray_pool, notify=noting.notice)
         workers = stack.enter_context(pool(config, setup.slots, setup.factory))

@@ -46,6 +46,22 @@ def test_tune_auto_is_resolved_and_stored_with_its_reasons(tmp_path):
     assert sum(result.launched for result in run.searched) == 4
 
 
+@pytest.mark.parametrize(("mode", "workers"), [("sequential", 1), ("local_parallel", 2)])
+def test_tune_auto_finds_a_layout_for_a_model_that_one_gpu_cannot_hold(tmp_path, mode, workers):
+    run = run_simulated(
+        tmp_path,
+        engine={"count": 4},
+        server={"model": "meta-llama/Llama-3.1-70B-Instruct", "max-model-len": 2048},
+        tune="auto",
+        execution={"mode": mode},
+        optimization={"trials": 2},
+        analysis=NO_RERUNS,
+    )
+    assert run.baseline.state == "pruned"
+    assert len(run.state.machines) == workers
+    assert len(run.searched[run.state.verdict.winner].devices) >= 2
+
+
 def capacity_study(folder, **sections):
     workload = {"load": "capacity", "requests": 400}
     tune = {"max-num-seqs": {"values": [32]}}
