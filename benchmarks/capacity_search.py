@@ -4,13 +4,17 @@ python benchmarks/capacity_search.py
 """
 
 import argparse
+import contextlib
 import math
 import random
 import sys
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
+import yaml
 
 from optiserve.config.benchmark import Run
 from optiserve.config.loading import parse_config
@@ -19,6 +23,10 @@ from optiserve.measure.capacity import LoadSearch, steady
 from optiserve.measure.metrics import met, summarize
 from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.machine import Slot
+from optiserve.store.stored import read_run
+from optiserve.study.local_worker import LocalWorker
+from optiserve.study.observer import Observer
+from optiserve.study.session import run_session
 
 TOLERANCE = 0.05
 MOST_PROBES = 5
@@ -115,6 +123,24 @@ class Case:
         return Outcome(found.rate / truth - 1, probes, metrics.attainment >= self.slo.attainment)
 
 
+def probes_in_the_demo() -> list[int]:
+    """For each launch of a whole study, counting repeats that were withdrawn after a back-off."""
+    study = yaml.safe_load((Path(__file__).parents[1] / "studies" / "demo.yaml").read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        study["experiment"]["output_dir"] = folder
+        run = read_run(
+            run_session(
+                parse_config(study),
+                Observer(),
+                pool=lambda config, slots, factory: contextlib.nullcontext(
+                    [LocalWorker(slot, factory) for slot in slots]
+                ),
+            )
+        )
+    launches = [result for result in (*run.searched, *run.reruns) if result.launched]
+    return [sum(repeat.kind == "probe" for repeat in result.repeats) for result in launches]
+
+
 def show(label: str, outcomes: list[Outcome]) -> None:
     errors = [outcome.error for outcome in outcomes]
     print(
@@ -128,7 +154,7 @@ def show(label: str, outcomes: list[Outcome]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2, help="searches for each case and start")
+    parser.add_argument("--seeds", type=int, default=3, help="searches for each case and start")
     parser.add_argument("--requests", type=int, help="hold every probe to this size")
     options = parser.parse_args()
     starts = {"a neighbour's, within 25%": 1.25, "a poor one, within 5 times": 5.0, "none": None}
@@ -148,7 +174,12 @@ def main() -> None:
     everything = [outcome for outcomes in by_start.values() for outcome in outcomes]
     show("all", everything)
     error = median(abs(outcome.error) for outcome in everything)
-    if error > TOLERANCE or median(outcome.probes for outcome in everything) > MOST_PROBES:
+    print(f"\nMedian absolute error of {len(everything)} searches: {error:.1%}", flush=True)
+    probes = probes_in_the_demo()
+    print(
+        f"Probes in the demo's {len(probes)} launches: median {median(probes):g}, most {max(probes)}"
+    )
+    if error > TOLERANCE or median(probes) > MOST_PROBES:
         sys.exit("The median search misses its target.")
 
 

@@ -16,7 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
+from optiserve.engines.simulated.server import Server
+from optiserve.engines.simulated.traffic import Length, Traffic
 from optiserve.gpus.catalogue import Card, find_card
+from optiserve.measure.metrics import summarize
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.engine_args import EngineArgs
 from optiserve.plan.hardware import Hardware
@@ -71,6 +74,16 @@ class Row:
         step = StepTime(self.shape, self.card, self.args, constants)
         got = predict(step, self.lengths, self.concurrency, self.kv_cache_tokens, self.requests)
         return math.log(got.tpot_ms / self.tpot_ms), math.log(got.ttft_ms / self.ttft_ms)
+
+    def simulated_log_errors(self, constants: SpeedConstants) -> tuple[float, float]:
+        """The same from the simulated engine, which needs the row's `requests`."""
+        step = StepTime(self.shape, self.card, self.args, constants)
+        server = Server.of(step, {}, self.kv_cache_tokens or 0, self.args.max_model_len)
+        prompt, output = Length.exactly(self.lengths.prompt), Length.exactly(self.lengths.output)
+        traffic = Traffic(prompt, output, streams=self.concurrency, requests=self.requests)
+        got = summarize(server.serve([traffic], seed=0, slowdown=1.0).levels, None)
+        assert got.tpot is not None and got.ttft is not None
+        return math.log(got.tpot.mean / self.tpot_ms), math.log(got.ttft.mean / self.ttft_ms)
 
 
 def read_shape(folder: Path, model: str, precision: str) -> ModelShape:
@@ -188,6 +201,11 @@ def leave_one_card_out(rows: list[Row]) -> bool:
             if (own := errors[[row.card.name == card for row in chosen]]).size:
                 show(f"{kind}, {card}", own)
         medians[kind] = show(f"{kind}, all", errors)
+    if stated := [row for row in rows if row.requests]:
+        print(
+            "\nThe simulated engine, on the rows that state their count of requests, left out too:"
+        )
+        show("simulated", np.array([r.simulated_log_errors(fitted[r.card.name]) for r in stated]))
     print("\nThe shipped constants, which have seen every row:")
     show("dense", log_errors([row for row in rows if not row.shape.experts], FITTED))
     show("MoE", log_errors([row for row in rows if row.shape.experts], FITTED))

@@ -24,10 +24,12 @@ tune:
   max-num-batched-tokens: {values: [256, 384, 512, 640, 768, 1024, 2048, 4096, 8192], log: true}
   max-num-seqs: {values: [8, 16, 32, 64, 128, 256], log: true}
   gpu-memory-utilization: {values: [0.3, 0.6, 0.9]}
-  enforce-eager: {values: [false, true]}
 
 optimization:
   trials: 30
+
+benchmark:
+  racing: false # simulated time is free, so all 30 trials are measured in full
 
 execution:
   mode: local_parallel # one worker for each of the two GPUs

@@ -42,7 +42,8 @@ class LoadSearch:
         self._workload = workload
         self._slo = slo
         self._start = start
-        self._fewest = workload.requests or math.ceil(round(10 / max(1 - slo.attainment, 1e-3), 6))
+        # Ten misses must be allowed, or one unlucky request would decide. 100% is sized as 99%.
+        self._fewest = workload.requests or math.ceil(round(10 / (1 - slo.attainment or 0.01), 6))
         self._readings: list[Reading] = []
         self._estimate: Estimate | None = None
         self._went_light = False

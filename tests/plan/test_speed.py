@@ -1,5 +1,7 @@
 """The step-time model follows the physics, whatever its constants come to."""
 
+from itertools import pairwise
+
 import pytest
 
 from optiserve.config.benchmark import Workload
@@ -83,7 +85,7 @@ def test_context_beyond_a_sliding_window_costs_nothing():
 def test_more_streams_are_each_slower(lengths):
     means = [predict(step(), lengths, streams, 400_000) for streams in (1, 4, 32, 256, 4096)]
 
-    for fewer, more in zip(means, means[1:], strict=False):
+    for fewer, more in pairwise(means):
         assert 0 < fewer.ttft_ms < more.ttft_ms
         assert 0 < fewer.tpot_ms <= more.tpot_ms * 1.05
     assert means[2].output_tokens_per_second > 0.9 * means[0].output_tokens_per_second

@@ -30,7 +30,7 @@ class BlockPool:
         self._handed_out += blocks
 
     def admit(self, sequence: Sequence) -> int | None:
-        """Reserve blocks for its whole length and return the tokens hit; None if there is no room."""
+        """Reserve blocks for its whole length and return the tokens hit; None with no room."""
         shared = self._shared_blocks(sequence)
         in_use = shared if self._readers[sequence.prefix] else 0
         needed = self.blocks_for(sequence.length) - in_use

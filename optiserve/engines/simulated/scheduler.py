@@ -54,7 +54,7 @@ class Scheduler:
         self.tally = Tally()
         self.pool = BlockPool(limits.blocks, limits.block_size, limits.prefix_caching)
         self.arriving: list[Sequence] = []
-        """vLLM schedules a step while the one before it runs, so these are too late for the next."""
+        """vLLM schedules a step while the one before it runs, so these miss the next."""
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
         """In order of admission. Each is either prefilling or decoding."""

@@ -27,7 +27,7 @@ MODELLED = frozenset(
 
 
 def unmodelled(config: StudyConfig) -> list[str]:
-    """A warning for whatever the study tunes, or leans on, that has no effect on simulated speed."""
+    """A warning for whatever the study tunes, or leans on, that simulated speed ignores."""
     warnings = [
         f"The simulator does not model the speed of {name}, so its values differ mostly by noise. "
         "Tune it on real GPUs."
@@ -73,7 +73,7 @@ class Server:
     def serve(
         self, levels: list[Traffic], seed: int, slowdown: float, give_up: Backlog | None = None
     ) -> Measurement:
-        """Each level meets an idle server with a cold cache. Steps take `slowdown` times as long."""
+        """Each level meets an idle server and a cold cache. Steps take `slowdown` times as long."""
         frontend = Frontend(self.step.constants.request_seconds, self.max_model_len)
         served: list[LoadLevel] = []
         used: list[Scheduler] = []

@@ -1,6 +1,7 @@
 """The simulated engine as a study meets it."""
 
 import pickle
+from itertools import pairwise
 from statistics import fmean, stdev
 
 import pytest
@@ -51,7 +52,7 @@ def test_a_rate_is_poisson_and_exactly_realised_whatever_the_launch():
         return [request.start for request in launched.measure(seed=7).levels[0].requests]
 
     times = starts(0)
-    gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]
+    gaps = [later - earlier for earlier, later in pairwise(times)]
 
     assert times == starts(1)
     assert times[-1] == pytest.approx(2000 / 50)
