@@ -1,6 +1,7 @@
 """The options of a `vllm bench serve` run, brought to one spelling."""
 
 import json
+import math
 from collections.abc import Mapping
 
 from optiserve.config.fields import Problem, number
@@ -32,7 +33,7 @@ def normalise_args(written: Mapping[str, FlagValue]) -> dict[str, FlagValue]:
             continue
         if name in args:
             raise Problem(f"repeats {name}. Keep one of them.", key)
-        args[name] = inline if equals else value
+        args[name] = inline if equals else "inf" if value == math.inf else value
     body = _take_body(args)
     temperature = _temperature(body.get("temperature", args.get("temperature", 0)))
     choices = body.get("n", 1)

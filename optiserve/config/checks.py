@@ -1,6 +1,7 @@
 """The rules that span a study's sections."""
 
 import contextlib
+import difflib
 import graphlib
 import json
 import math
@@ -14,7 +15,7 @@ from optiserve.config.flags import render_flags, written_values
 from optiserve.config.gpu_fit import check_gpu_fit
 from optiserve.config.metrics import OWN, RAW, is_raw
 from optiserve.config.notices import notices
-from optiserve.config.secrets import secrets_in
+from optiserve.config.secrets import is_distinctive, secrets_in
 from optiserve.config.study import StudyConfig
 from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import InputError
@@ -70,14 +71,13 @@ def _tuned(config: StudyConfig) -> Iterator[Problem]:
         yield Problem("cannot be tuned. Write one study for each.", "tune", name)
     for place, space in (("tune", config.tune), ("tune_env", config.tune_env)):
         for name, dimension in space.items():
-            shown = str(dimension.values)
-            if any(secrets_in({name: dimension.values})) or any(
-                s in shown for s in config.origin.secrets if len(s) >= 8
-            ):
-                message = (
-                    "holds a secret, and tuned values are stored. Move it to `server` or `env`."
-                )
-                yield Problem(message, place, name)
+            brought_in = (
+                each in str(dimension.values)
+                for each in filter(is_distinctive, config.origin.secrets)
+            )
+            if any(secrets_in({name: dimension.values})) or any(brought_in):
+                remedy = "Move it to `server` or `env`."
+                yield Problem(f"holds a secret, and tuned values are stored. {remedy}", place, name)
     sizes = [config.tune[name].size for name in PARALLEL_SIZES if name in config.tune]
     if math.prod(sizes) > MAX_LAYOUTS:
         yield Problem(f"has over {MAX_LAYOUTS:,} parallel layouts. List fewer sizes.", "tune")
@@ -130,7 +130,8 @@ def _metrics(config: StudyConfig) -> Iterator[Problem]:
                 continue
             other = "vllm" if generator == "guidellm" else "guidellm"
             if not is_raw(name, generator):
-                hint = suggestion(name, [*OWN, *RAW[generator]])
+                close = difflib.get_close_matches(name, [*OWN, *RAW[generator]], n=1)
+                hint = suggestion(name, close or OWN)
                 if is_raw(name, other):
                     hint = f"It is reported with `benchmark.engine: {other}`. {hint}"
                 yield Problem(f"{name} is not a metric of this study. {hint}", *place)

@@ -7,7 +7,7 @@ import yaml
 
 from optiserve.config.document import escape_variables, read_document, read_text
 from optiserve.config.loading import build_config
-from optiserve.config.secrets import Redactor, secrets_in
+from optiserve.config.secrets import Redactor, is_distinctive, secrets_in
 from optiserve.config.study import StudyConfig
 
 
@@ -25,8 +25,8 @@ def config_data(config: StudyConfig) -> dict[str, Any]:
         data["optimization"]["objectives"] = [each.model_dump() for each in config.objectives]
     data["analysis"].setdefault("finalist_validation", False)
     data = _without_empties(data)
-    # Only a long secret is looked for everywhere: `test` may also be the name of the study.
-    known = {secret for secret in {*secrets_in(data), *config.origin.secrets} if len(secret) >= 8}
+    # A plain secret is hidden only where it stands as one: `test` may also name the study.
+    known = filter(is_distinctive, {*secrets_in(data), *config.origin.secrets})
     redacted: dict[str, Any] = Redactor(known).data(data)
     for place, key in (
         ("execution", "vllm_command"),

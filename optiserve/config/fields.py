@@ -13,6 +13,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 _SECONDS = {"us": "0.000001", "µs": "0.000001", "μs": "0.000001", "ms": "0.001"}
 _SECONDS |= {"s": "1", "sec": "1", "m": "60", "min": "60", "h": "3600"}
+_LONGEST_WAIT = 2e6
+"""Stands for YAML's `.inf`: 23 days, just inside what the system's timers take."""
 
 
 class Problem(ValueError):
@@ -61,6 +63,8 @@ def whole_number(value: object) -> int:
 
 def seconds(value: object) -> float:
     """A positive duration: a number of seconds, or text such as `500ms`, `15m` or `1h30m`."""
+    if value == math.inf:
+        return _LONGEST_WAIT
     text = re.sub(r"(?<=[a-z])\s+|\s+(?=[a-zµμ])", "", str(value).strip().lower())
     part = rf"({_NUMBER})({'|'.join(sorted(_SECONDS, key=len, reverse=True))})"
     total = 0.0
@@ -129,7 +133,9 @@ Name = Annotated[str, BeforeValidator(_name)]
 class Section(BaseModel):
     """A mapping with a fixed set of keys. A key that is left empty takes its default."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, ser_json_inf_nan="constants"
+    )
 
     @classmethod
     def written_keys(cls) -> set[str]:

@@ -59,10 +59,10 @@ def long_name(written: str) -> tuple[str, bool]:
     flag = flag.removeprefix("no-")
     if flag in _INVERSES:
         flag, negated = _INVERSES[flag], not negated
-    # vLLM takes any unambiguous prefix, and a GPU count must not hide behind one.
-    for size in PARALLEL_SIZES:
-        if size.startswith(flag) and flag.startswith(("tensor", "pipe", "prefill-c")):
-            flag = size
+    # vLLM takes any unambiguous prefix, and no GPU count or secret must hide behind one.
+    if flag.startswith(("tensor", "pipe", "prefill-c", "api-k", "hf-t")):
+        whole = (name for name in (*PARALLEL_SIZES, "api-key", "hf-token") if name.startswith(flag))
+        flag = next(whole, flag)
     return _ALIASES.get(flag, flag) + dot + path, negated
 
 

@@ -35,6 +35,11 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
 
 
+def is_distinctive(secret: str) -> bool:
+    """Whether text that holds it must have it from the secret, as is not so for `postgres`."""
+    return len(secret) >= 8 and not (secret.isalpha() and secret.islower() and len(secret) < 16)
+
+
 def _spans(text: str) -> Iterator[tuple[int, int]]:
     """Where `text` shows a secret by its form: in a URL, a header, NAME=value or JSON."""
     for found in _IN_TEXT.finditer(text):
@@ -78,16 +83,16 @@ class Redactor:
             for spelling in (secret, unquote(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1])
             if len(spelling) >= 3
         }
-        # A short secret such as `test` must not eat into words such as `latest`.
+        # A plain secret such as `test` must not eat into words such as `latest`.
         patterns = [
-            re.escape(each) if len(each) >= 8 else rf"(?<![\w/-]){re.escape(each)}(?![\w/-])"
+            re.escape(each) if is_distinctive(each) else rf"(?<![\w/-]){re.escape(each)}(?![\w/-])"
             for each in sorted(spellings, key=len, reverse=True)
         ]
         self._known = re.compile("|".join(patterns)) if patterns else None
 
     @classmethod
     def of(cls, config: StudyConfig, environ: Mapping[str, str]) -> "Redactor":
-        inherited = (each for each in secrets_in(dict(environ)) if len(each) >= 8)
+        inherited = filter(is_distinctive, secrets_in(dict(environ)))
         return cls({*secrets_in(config.model_dump()), *config.origin.secrets, *inherited})
 
     def text(self, text: str) -> str:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from optiserve.cluster.slots import local_slots
 from optiserve.config.benchmark import Run
 from optiserve.config.flags import FlagHelp, flag_problems, serve_command
 from optiserve.config.gpu_fit import gpu_counts
@@ -22,6 +21,7 @@ from optiserve.records.errors import InputError
 from optiserve.records.machine import Gpu, Machine, Slot
 from optiserve.search.space import Space
 from optiserve.study.model_guide import ModelGuide
+from optiserve.study.preflight import cut_workers
 
 _CANDIDATES_SHOWN = 8
 
@@ -63,6 +63,10 @@ def preview(config: StudyConfig) -> Preview:
     """What this machine lacks gives a notice, since the study may be meant for another."""
     notices = list(config.notices)
     installed, gpus = None, list[Gpu]()
+    if config.engine.kind == "replay":
+        raise InputError(
+            f"{config.where('engine')}: a replay has no study file. See `optiserve replay`."
+        )
     if config.engine.kind == "simulated":
         check_simulable(config)
     elif config.execution.mode == "cluster":
@@ -108,7 +112,7 @@ def _slots(
 ) -> list[Slot]:
     simulated, mode = config.engine.kind == "simulated", config.execution.mode
     try:
-        slots, found = local_slots(config, gpus)
+        slots, found = cut_workers(config, gpus)
     except InputError as error:
         if simulated:
             raise

@@ -150,7 +150,7 @@ def test_real_vllm_reads_the_values_that_were_meant(real_parser):
         "disable_log_stats": False,
         "enable_log_requests": False,
         "tensor_parallel_size": 2,
-        "optimization_level": 1,
+        "optimization_level": "1",
         "max_model_len": -1,
         "max_num_batched_tokens": 8192,
         "gpu_memory_utilization": 0.85,

@@ -85,7 +85,7 @@ def test_a_torchserve_config(convert, tmp_path):
         startupTimeout: 1200
         asyncCommunication: true
         handler:
-            model_path: org/model
+            model_path: model/models--org--my-model/snapshots/48d6e0
             vllm_engine_config:
                 max_model_len: 250
                 tensor_parallel_size: 2
@@ -94,7 +94,9 @@ def test_a_torchserve_config(convert, tmp_path):
                 sql: adapters/sql
         """
     )
+    assert config.model == "org/my-model"
     assert config.server == {
+        "revision": "48d6e0",
         "max-model-len": 250,
         "tensor-parallel-size": 2,
         "served-model-name": ["first", "second"],
@@ -163,11 +165,11 @@ FLAGS = (
     [
         f"A=1 vllm serve org/model {FLAGS}",
         f"$ A=1 nohup /opt/bin/vllm serve org/model {FLAGS} > log 2>&1 &",
-        f"#!/bin/sh\nexport A=1\ncd /a && uv run vllm serve org/model \\\n  {FLAGS} | tee log # go",
+        f"#!/bin/sh\nexport A=1\ncd /a && uv run vllm serve org/model \\\n {FLAGS} | tee # x",
         f"A=1 python3 -m vllm.entrypoints.openai.api_server {FLAGS} --model org/model",
         "A=1 vllm serve org/model " + FLAGS.replace(" --", "\n  \u2013").replace("'{", "\u2018{"),
         f"docker run --rm -it -p 80:80 -e A=1 -e HF_TOKEN=hush image org/model {FLAGS}",
-        f"sudo docker run --env=A=1 -e HF_TOKEN=$HF_TOKEN image vllm serve --model org/model {FLAGS}",
+        f"sudo docker run --env=A=1 -e HF_TOKEN=$HF_TOKEN image vllm serve org/model {FLAGS}",
     ],
     ids=range(7),
 )

@@ -72,6 +72,15 @@ def test_no_secret_reaches_the_stored_study(tmp_path, monkeypatch):
     assert config.server["api-key"] == ["hush-key-one", "hush2"]
 
 
+def test_a_password_that_is_a_common_word_does_not_spoil_the_stored_study(tmp_path):
+    storage = "postgresql://me:postgres@db/x"
+    config = study(experiment={"name": "postgres"}, optimization={"storage": storage})
+    (tmp_path / "study.yaml").write_text(dump_config(config))
+    stored = load_stored(tmp_path / "study.yaml")
+    assert stored.experiment.name == "postgres"
+    assert stored.optimization.storage == "postgresql://me:<redacted>@db/x"
+
+
 def test_logs_and_commands_lose_known_secrets_and_keep_the_rest():
     redactor = Redactor.of(study(server={"api-key": "test"}), {"GH_TOKEN": "inherited-1", "A": "b"})
     line = "args: {'api_key': ['test'], 'max_tokens': 5} latest inherited-1 hf_token=None"
@@ -91,6 +100,7 @@ def test_logs_and_commands_lose_known_secrets_and_keep_the_rest():
     "text",
     [
         "tune: {api-key: [hush-1, hush-2]}",
+        "tune: {hf-tok: [hush-1]}",
         "tune: {kv-transfer-config: [{password: hush-1}]}",
         "tune_env: {CACHE_URL: ['redis://:hush-1@cache']}",
     ],

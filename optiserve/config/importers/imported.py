@@ -1,5 +1,6 @@
 """What every importer returns, and the rules that they share."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from optiserve.config.fields import Problem
 from optiserve.config.flag_names import flag_value, long_name
 from optiserve.config.secrets import secrets_in
 
+_SNAPSHOT = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/(\w+)/?$")
 _LISTENING = {"host", "port", "uds", "root-path"}
 
 
@@ -44,6 +46,14 @@ class Imported:
                 variable = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}.get(name)
                 remedy = f"Export {variable}" if variable else "Write it again with a ${VARIABLE}"
                 self.lost.append(f"{name}: a secret is not written to a file. {remedy}.")
+            elif (
+                name == "model"
+                and (cached := _SNAPSHOT.search(str(value)))
+                and not existing(str(value), base)
+            ):
+                # A folder of another machine's Hugging Face cache says what it holds.
+                self.put("server", "model", f"{cached[1]}/{cached[2]}")
+                self.put("server", "revision", cached[3])
             elif name in ("model", "config", "tokenizer", "chat-template") and value:
                 self.put("server", name, str(existing(str(value), base) or value))
             else:
