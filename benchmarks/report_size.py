@@ -4,15 +4,25 @@ python benchmarks/report_size.py [TRIALS]
 """
 
 import contextlib
+import random
 import resource
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
 from optiserve.config.loading import parse_config
+from optiserve.config.study import StudyConfig
+from optiserve.engines.simulated.engine import simulated_factory
+from optiserve.measure.tally import Tally
+from optiserve.records.candidate import Candidate
+from optiserve.records.machine import Slot
+from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.store.files import write_record
+from optiserve.store.layout import TRIAL_FILE
 from optiserve.store.stored import read_run
 from optiserve.study.local_worker import LocalWorker
 from optiserve.study.observer import Observer
@@ -20,10 +30,14 @@ from optiserve.study.session import run_session
 
 MOST_SECONDS = 10
 MOST_MEGABYTES = 15
+SEARCHED = 10
 
 
 def simulate(folder: Path, trials: int) -> Path:
-    """Repeats are short: the report reads each one's metrics, and never its requests."""
+    """A whole study of a few trials, with the others added straight from the simulated engine.
+
+    Repeats are short: the report reads each one's metrics, and never its requests.
+    """
     study = {
         "experiment": {"output_dir": str(folder), "seed": 1},
         "engine": {"kind": "simulated", "gpu": "H100"},
@@ -43,15 +57,35 @@ def simulate(folder: Path, trials: int) -> Path:
             "enable-prefix-caching": {"values": [True, False]},
             "enforce-eager": {"values": [True, False]},
         },
-        "optimization": {"sampler": "random", "trials": trials},
+        "optimization": {"sampler": "random", "trials": min(trials, SEARCHED)},
     }
-    return run_session(
-        parse_config(study),
+    config = parse_config(study)
+    run = run_session(
+        config,
         Observer(),
         pool=lambda _, slots, factory: contextlib.nullcontext(
             [LocalWorker(slot, factory) for slot in slots]
         ),
     )
+    stored = read_run(run)
+    for result in random_trials(config, range(stored.search_length, trials + 1)):
+        write_record(stored.folder_of(result) / TRIAL_FILE, result)
+    stored.layout.finalists(stored.search_length).rename(stored.layout.finalists(trials + 1))
+    return run
+
+
+def random_trials(config: StudyConfig, numbers: range) -> Iterator[TrialResult]:
+    rng = random.Random(1)
+    engine = simulated_factory(config)(Slot("bench"), {}, lambda event: None)
+    (run,) = config.benchmark.runs
+    for number in numbers:
+        values = {name: each.value(rng.randrange(each.size)) for name, each in config.tune.items()}
+        trial, tally = Trial(number, Candidate(values)), Tally(config, gpus=1)
+        server = engine.launch(trial.candidate, number)
+        for index in range(config.benchmark.repeats):
+            tally.add(Repeat(run.name, index, index, [], 0.0), engine.measure(run, index))
+        seconds = server.seconds + sum(repeat.seconds for repeat in tally.repeats)
+        yield tally.judge(TrialResult(trial, server=server, worker="bench", seconds=seconds))
 
 
 def time_report(folder: Path) -> tuple[float, float]:

@@ -115,8 +115,9 @@ def _separable(projection: Floats, count: int) -> list[tuple[int, int]]:
         kept = projection[a, a] - projection[a, b] - projection[b, a] + projection[b, b]
         return a == b or math.isclose(kept, 2, abs_tol=1e-6)
 
-    sets = ([b for b in range(count) if determined(a, b)] for a in range(count))
-    return list(itertools.combinations(max(sets, key=len), 2))
+    sets = [[b for b in range(count) if determined(a, b)] for a in range(count)]
+    largest = max(sets, key=len)
+    return list(itertools.combinations(largest, 2))
 
 
 def _indicators(column: list[str], values: list[str]) -> Floats:

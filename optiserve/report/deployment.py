@@ -15,6 +15,7 @@ from optiserve.config.secrets import REDACTED
 from optiserve.plan.versions import NEWEST
 from optiserve.records.candidate import FlagValue
 from optiserve.records.trial import TrialResult
+from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun
 
 _REFERENCE = re.compile(r"<secret:(\w+)>")
@@ -60,7 +61,7 @@ class Deployment:
     def of(cls, stored: StoredRun, result: TrialResult) -> "Deployment":
         config, state = stored.config, stored.state
         settings = merge_dotted(config.settings(result.candidate))
-        env = config.environment(result.candidate)
+        env = _cpu_cache(result) | config.environment(result.candidate)
         engine = "measured on vLLM" if state.engine == "vllm" else f"{state.engine}, not measured"
         modelled = "{}.{}.0".format(*NEWEST)
         return cls(
@@ -72,7 +73,7 @@ class Deployment:
                 if value is not None
             },
             env={name: _refer(value, _variables(name, value)) for name, value in env.items()},
-            flag_help=stored.flag_help,
+            flag_help=readable_flag_help(stored),
             version=state.versions.get("vllm", modelled if state.engine == "simulated" else None),
             startup_seconds=config.timeouts.startup,
             origin=f"From optiserve study {state.name}, {result.trial} ({engine}).",
@@ -117,6 +118,14 @@ class Deployment:
         return head + yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=100)
 
 
+def readable_flag_help(stored: StoredRun) -> FlagHelp | None:
+    """Without it, flags are spelt as most releases take them."""
+    try:
+        return stored.flag_help
+    except DamagedFile:
+        return None
+
+
 def secrets_of(value: object) -> list[str]:
     return list(dict.fromkeys(_REFERENCE.findall(str(value))))
 
@@ -129,6 +138,12 @@ def spell(word: str, text: Callable[[str], str], reference: Callable[[str], str]
 
 def shell_word(word: str) -> str:
     return spell(word, shlex.quote, lambda name: f'"${{{name}}}"') or "''"
+
+
+def _cpu_cache(result: TrialResult) -> dict[str, str]:
+    """The size that the engine chose for the CPU build, which may not start without it."""
+    warnings = " ".join(result.server.warnings if result.server else ())
+    return dict(re.findall(r"(VLLM_CPU_KVCACHE_SPACE)=(\d+)", warnings))
 
 
 def _variables(owner: str, value: FlagValue) -> Iterator[str]:

@@ -60,12 +60,12 @@ def history(run: Run) -> go.Figure:
 
 def importance(run: Run) -> go.Figure:
     """How far each setting's best value lies from its worst, with the 95% interval."""
-    figure = _figure(run, "best value against worst", "")
+    figure = _figure(run, "best over worst", "")
     effects = setting_effects(run.stored)
     for verdict, name, colour in (
         ("mattered", "mattered", _TUNED),
         ("undecided", "not settled", _MUTED),
-        ("no_effect", "did not move anything", _OTHER),
+        ("no_effect", "no effect", _OTHER),
     ):
         pairs = [(e.name, e.contrast) for e in effects if e.contrast and e.verdict == verdict]
         if pairs:
@@ -220,7 +220,13 @@ def _figure(run: Run, x: str, y: str) -> go.Figure:
             "template": "none",
             "xaxis": {**axis, "title": {"text": _text(x), "standoff": 8, "font_size": 12}},
             "yaxis": {**axis, "title": {"text": _text(y), "standoff": 8, "font_size": 12}},
-            "legend": {"orientation": "h", "x": 0, "y": 1.05, "yanchor": "bottom"},
+            "legend": {
+                "orientation": "h",
+                "xref": "container",
+                "x": 0,
+                "y": 1.05,
+                "yanchor": "bottom",
+            },
             "margin": {"l": 10, "r": 12, "t": 36, "b": 10},
             "showlegend": True,
         }
@@ -293,7 +299,7 @@ def _add_limit(figure: go.Figure, run: Run, latency: str, xs: Sequence[float]) -
             x=[min(xs) - margin, max(xs) + margin],
             y=[1000 * limit] * 2,
             name=f"SLO {1000 * limit:g} ms",
-            text=[f"SLO {1000 * limit:g} ms", ""],
+            text=["SLO", ""],
             textposition="top right",
             textfont_color=_LIMIT,
             mode="lines+text",

@@ -20,6 +20,7 @@ from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.measurement import Measurement
 from optiserve.records.trial import TrialResult
 from optiserve.records.verdict import Verdict
+from optiserve.report.deployment import readable_flag_help
 from optiserve.report.facts import slo_text
 from optiserve.report.optuna_study import add_results, with_storage
 from optiserve.report.wording import count
@@ -50,6 +51,12 @@ def rescore(
     there; `none` removes a limit. The old run is only read.
     """
     config = _changed(stored.config, slo, policy)
+    asked = (*config.objectives, *config.optimization.constraints)
+    if config.slo != stored.config.slo and any(each.metric == "request_goodput" for each in asked):
+        raise InputError(
+            "request_goodput is the load generator's own count under the old SLO, and cannot be "
+            "rescored.\nRun the study again, with `goodput` in its place."
+        )
     stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
     folder = (folder or stored.layout.folder.with_name(f"rescored-{stamp}")).expanduser().resolve()
     if folder.exists():
@@ -139,8 +146,10 @@ def _decide(
     # The finalists were chosen under the old limits, and their reruns say nothing of a new best.
     best = best_of(config, searched)
     usable = best is not None and any(rerun.number == best.number for rerun in reruns)
-    stale_loads = config.slo != stored.config.slo and any(
-        run.workload and run.workload.capacity for run in config.benchmark.runs
+    by_capacity = any(run.workload and run.workload.capacity for run in config.benchmark.runs)
+    # A run that was itself rescored under another SLO has no capacities left.
+    stale_loads = by_capacity and (
+        config.slo != stored.config.slo or not any(result.capacity for result in searched)
     )
     verdict = decide(config, searched, reruns if usable and not stale_loads else [], lossy)
     if stale_loads:
@@ -178,8 +187,8 @@ def _write(stored: StoredRun, config: StudyConfig, run: RunFolder) -> None:
     """`run.json` comes last, so that a folder that was cut short is no run."""
     layout, length = run.layout, len(run.searched)
     replace_file(layout.study, dump_config(config))
-    if stored.flag_help is not None:
-        write_record(layout.vllm_flags, stored.flag_help)
+    if flag_help := readable_flag_help(stored):
+        write_record(layout.vllm_flags, flag_help)
     for result in (*run.searched, *run.reruns):
         write_record(layout.trial(result.trial, length) / TRIAL_FILE, result)
         for repeat in result.repeats:

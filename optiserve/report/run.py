@@ -1,6 +1,7 @@
 """A stored run as data frames, for notebooks and scripts."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ from optiserve.measure.metrics import measured, met
 from optiserve.records.run import RunStatus
 from optiserve.records.trial import Repeat, TrialResult
 from optiserve.records.verdict import Verdict
+from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun, read_run
 from optiserve.store.tables import Row, metrics_row, repeat_rows, settings_row, trial_row
 
@@ -101,7 +103,12 @@ class Run:
         return row | {"started": result.started, "seconds": result.seconds, **settings_row(result)}
 
     def _request_rows(self, result: TrialResult, repeat: Repeat) -> Iterator[Row]:
-        for level in self.stored.levels(result, repeat):
+        try:
+            levels = self.stored.levels(result, repeat)
+        except DamagedFile as error:
+            warnings.warn(f"{error.path} cannot be read, and is left out.", stacklevel=1)
+            return
+        for level in levels:
             inside = set(map(id, measured(level)))
             for request in level.requests:
                 yield {

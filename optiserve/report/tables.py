@@ -160,8 +160,8 @@ def finalists_table(stored: StoredRun) -> Table | None:
 def _server_view(stored: StoredRun, side: Side, run: str) -> dict[tuple[str, str], str]:
     view = {}
     if pressure := pressure_on(stored, side, run):
-        view["Running at once", "mean"] = number(pressure.running_mean)
-        view["Waiting", "mean"] = number(pressure.waiting_mean)
+        view["Running at once", "mean"] = f"{pressure.running_mean:,.1f}"
+        view["Waiting", "mean"] = f"{pressure.waiting_mean:,.1f}"
         view["Tokens in a step", "mean"] = number(pressure.step_tokens)
         view["KV cache use", "peak"] = f"{pressure.cache_peak:.0%}"
         view["Preemptions", ""] = f"{pressure.preemptions:,}"

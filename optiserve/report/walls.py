@@ -94,12 +94,12 @@ def _evidence(pressure: Pressure, ridge: float | None, missed: str | None) -> st
     preempted = (
         count(pressure.preemptions, "preemption") if pressure.preemptions else "no preemption"
     )
-    ceiling = f", which is the max-num-seqs ceiling, with {number(pressure.waiting_mean)} waiting"
+    ceiling = f", which is the max-num-seqs ceiling, with {pressure.waiting_mean:,.1f} waiting"
     step = f"A step held about {number(pressure.step_tokens)} tokens, prompts included"
     sentences = [
         f"The KV cache peaked at {pressure.cache_peak:.0%}, with {preempted} in "
         f"{count(pressure.requests, 'request')}",
-        f"{number(pressure.running_mean)} requests ran at once on average and "
+        f"On average {pressure.running_mean:,.1f} requests ran at once, and "
         f"{pressure.running_peak} at most{ceiling if pressure.ceiling_binds else ''}",
         f"{step}, against a ridge point of {ridge:.0f}"
         if ridge

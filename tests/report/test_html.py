@@ -103,7 +103,10 @@ def test_damaged_trial_files_are_named_and_the_rest_is_shown(copied):
     for result in (copied.baseline, copied.searched[3], copied.reruns[0]):
         (copied.folder_of(result) / "trial.json").write_text('{"trial": ')
     shutil.rmtree(copied.folder_of(copied.searched[2]) / "benchmarks")
+    copied.layout.vllm_flags.write_text("{")
+    copied.layout.table.unlink()
     done = command("report", copied.layout.folder)
+    assert copied.layout.table.read_text().startswith("engine,trial,")
     assert "3 trial files cannot be read" in done.stdout
     assert "trials/0003/trial.json" in copied.layout.report.read_text()
 

@@ -86,3 +86,9 @@ def test_the_front_keeps_what_nothing_beats():
 def test_the_phases_add_up_to_the_time_taken(finished):
     total = sum(result.seconds for result in finished.searched)
     assert sum(time_by_phase(finished.searched).values()) == pytest.approx(total, abs=0.1)
+
+
+def test_lost_requests_are_left_out_with_a_warning(copied):
+    shutil.rmtree(copied.folder_of(copied.searched[1]) / "benchmarks")
+    with pytest.warns(UserWarning, match="cannot be read"):
+        assert set(optiserve.load_run(copied.layout.folder).requests.trial) == {0, 2, 3}
