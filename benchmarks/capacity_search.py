@@ -97,12 +97,13 @@ class Case:
         return not falls_behind and fmean(met(r, self.slo) for r in settled) >= self.slo.attainment
 
     def sweep(self) -> float:
-        """The highest rate carried: up in steps of 25%, then of 1% until three in a row fail."""
-        rate = 0.2
-        while self.carries(rate * 1.25, SWEEP_REQUESTS // 6):
-            rate *= 1.25
+        """The highest rate carried: up in coarse steps, then by 1% until three in a row fail."""
+        rate = 1.0
+        for stride, count in ((1.25, SWEEP_REQUESTS // 12), (1.05, SWEEP_REQUESTS // 3)):
+            while self.carries(rate * stride, count):
+                rate *= stride
         while not self.carries(rate, SWEEP_REQUESTS):
-            rate /= 1.1
+            rate /= 1.04
         highest = rate
         while (rate := rate * 1.01) < highest * 1.035:
             highest = rate if self.carries(rate, SWEEP_REQUESTS) else highest
@@ -154,7 +155,7 @@ def show(label: str, outcomes: list[Outcome]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3, help="searches for each case and start")
+    parser.add_argument("--seeds", type=int, default=2, help="searches for each case and start")
     parser.add_argument("--requests", type=int, help="hold every probe to this size")
     options = parser.parse_args()
     starts = {"a neighbour's, within 25%": 1.25, "a poor one, within 5 times": 5.0, "none": None}

@@ -60,13 +60,15 @@ class LoadSearch:
             rate = self._readings[-1].served / 10 if math.isinf(latency) else 0.4 / latency
             return Probe(rate, LIGHT_REQUESTS)
         if len(self._readings) == 1 and self._readings[0].latency is None:
-            # It was abandoned before any request ended, and says only that the start was too high.
+            # It was abandoned almost at once, and says only that the start was too high.
             return self._burst()
         rate = self._estimate.rate
+        # Until the capacity is bracketed, each further probe earns a longer stride.
+        stride = 1 + min(0.01 * 2.5 ** len(self._readings), 3.0)
         if not self._held():
-            # Nothing is known to hold, so each further miss earns a longer stride down.
-            stride = 0.01 * 2.5 ** len(self._readings)
-            rate = min(rate, min(r.served for r in self._readings) / (1 + min(stride, 3.0)))
+            rate = min(rate, min(reading.served for reading in self._readings) / stride)
+        elif not self._strained():
+            rate = max(rate, max(reading.rate for reading in self._readings) * stride)
         requests = self._size(rate, precise=self._estimate.error < 0.2)
         return Probe(rate, requests, self._backlog(rate, requests))
 
@@ -101,10 +103,9 @@ class LoadSearch:
     @property
     def missed(self) -> str:
         """Why no load meets the SLO, from the lightest load that did not."""
-        failures = [reading for reading in self._readings if not reading.holds]
-        if not failures:
+        if self._held() or not self._readings:
             return "no load meets the SLO: the scored repeats missed it at loads that probes held"
-        lightest = min(failures, key=lambda reading: reading.rate)
+        lightest = min(self._readings, key=lambda reading: reading.rate)
         name = max(lightest.misses, key=lambda name: lightest.misses[name])
         share = f"{lightest.misses[name]} of {lightest.judged} requests"
         if not lightest.misses[name]:
@@ -143,6 +144,10 @@ class LoadSearch:
     def _held(self) -> bool:
         return any(reading.holds for reading in self._readings)
 
+    def _strained(self) -> bool:
+        """Whether any probe has missed, or come near a limit."""
+        return any(not r.holds or max(r.strain.values()) > 0.7 for r in self._readings)
+
     def _settled(self) -> bool:
         """Whether the estimate is as sharp as one probe at it, and a probe near it has held."""
         assert self._estimate is not None
@@ -150,7 +155,9 @@ class LoadSearch:
         near = any(r.holds and math.log(rate / r.rate) < 0.1 + 2 * noise for r in self._readings)
         # The longer a search has run, the less another probe is worth.
         enough = max(0.7, 0.25 * len(self._readings)) * noise
-        return near and len(self._readings) > 1 and self._estimate.error < enough
+        return (
+            near and self._strained() and len(self._readings) > 1 and self._estimate.error < enough
+        )
 
     def _hopeless(self) -> bool:
         """Whether requests miss the SLO even with the server to themselves, or fail at any load."""
@@ -159,18 +166,19 @@ class LoadSearch:
         too_many = missed >= 3 and missed > 2 * (1 - self._slo.attainment) * alone
         allowed = 1 - self._slo.attainment
         erring = sum(r.misses["errors"] > allowed * r.judged for r in self._readings if r.stable)
-        return not self._held() and (
-            too_many or erring >= 3 or (self._went_light and self._failing())
-        )
+        confirmed = self._went_light and (self._failing() or self._never_met())
+        return not self._held() and (too_many or erring >= 3 or confirmed)
+
+    def _never_met(self) -> bool:
+        return any(latency > 1 for latency in idle_latencies(self._readings).values())
 
     def _failing(self) -> bool:
         return all(0 < reading.judged == reading.misses["errors"] for reading in self._readings)
 
     def _doubts_idle_server(self) -> bool:
         """Whether no request yet has met some limit, so that a few sent apart should settle it."""
-        idle = idle_latencies(self._readings)
-        unmet = any(latency > 1 for latency in idle.values())
-        return not self._went_light and (self._failing() or (unmet and len(self._readings) > 1))
+        unmet = len(self._readings) > 1 and self._never_met()
+        return not self._went_light and (self._failing() or unmet)
 
     def _latency(self, rate: float) -> float:
         """A request's latency at about this rate, from the nearest probe with a steady state."""

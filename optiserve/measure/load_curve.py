@@ -57,7 +57,8 @@ def _step(reading: Reading, idle: dict[str, float], requests: int | None) -> flo
     """The log of the factor from the rate that a probe served to the capacity that it suggests."""
     factors = [math.exp(LONGEST_STEP)]
     for name, strain in reading.strain.items():
-        rest = idle.get(name, 0.0)
+        # With real text the quickest request may be far from typical, or have no TPOT at all.
+        rest = max(idle.get(name, 0.0), 0.2 * strain if strain < 1 else 0.04)
         if rest >= 1:
             factors.append(0.25)
         elif strain > rest:

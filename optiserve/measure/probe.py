@@ -34,7 +34,7 @@ class Reading:
     """For each limit, the lowest latency seen: nearly that of an idle server."""
     misses: dict[str, int]
     latency: float | None
-    """The median seconds from sending to the last token."""
+    """The median seconds from sending to the last token; None if too few requests ended."""
     served: float
     """The rate that its latencies belong to: `rate`, corrected for the luck of its arrivals.
 
@@ -77,6 +77,9 @@ def read_probe(
 
     latency = _median_latency(requests)
     burst = latency is None or bool(starts[-1] - starts[0] < FEWEST_LATENCIES * latency)
+    if abandoned and burst:
+        # The few requests that had ended say little of latency, and less of throughput.
+        latency = None
     opens, closes = steady(level, workload, slo).window
     # The drain is judged too: under overload the worst requests end after the last arrival.
     judged = (ends >= opens) & (ok | missed)
@@ -90,7 +93,7 @@ def read_probe(
         worst = np.max(list(ratios.values()), axis=0)
         served = rate * _luck(starts, worst, judged & ok, rate, latency, slo.attainment)
     elif abandoned or burst:
-        served = min(rate, _throughput(requests) or rate / 2)
+        served = min(rate, _throughput(requests)) if latency else rate / 2
         if workload.requests and latency and attainment >= slo.attainment:
             # Only its shortness failed it, and with a fixed count only a lower rate is longer.
             served = min(served, workload.requests / (FEWEST_LATENCIES + 1) / latency)
@@ -169,15 +172,13 @@ def _luck(
             if fit > best and shape > 2 and memory < (starts[-1] - starts[0]) / 4:
                 # Such a sum is nearly gamma-distributed; this is Wilson and Hilferty's quantile.
                 usual = rate * memory * (1 - 1 / (9 * shape) + z / (3 * math.sqrt(shape))) ** 3
-                best, luck = fit, float(np.quantile(others, share)) / usual
+                best, luck = fit, float(np.quantile(others, share) / usual)
     return max(luck, 0.5) if best > 0.5 else 1.0
 
 
-def _throughput(requests: list[Request]) -> float | None:
-    """Requests a second that an overloaded server got through, if the records show it."""
+def _throughput(requests: list[Request]) -> float:
+    """Requests a second that an overloaded server got through; some must have succeeded."""
     ends = sorted(request.end for request in requests if request.status == "ok")
-    if not ends:
-        return None
     overall = len(ends) / (ends[-1] - min(request.start for request in requests))
     # Requests end in waves, so the time before the first is left out only after a few of them.
     filling = ends[0] - min(request.start for request in requests)

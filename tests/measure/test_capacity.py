@@ -88,6 +88,18 @@ def test_it_finds_a_known_capacity_from_any_start(start, keeps_records):
     assert max(queue.seconds for queue in queues) < 300
 
 
+@pytest.mark.parametrize("start", [None, 2, 60])
+def test_requests_far_quicker_than_the_rest_do_not_stall_the_search(start):
+    class Mixed(Queue):
+        def keep(self, requests, seconds):
+            requests[::10] = [replace(r, ttft=1e-5, decode=0.0) for r in requests[::10]]
+            return super().keep(requests, seconds)
+
+    found = Mixed(8, 0.4).search(Slo(ttft="1s", tpot="100ms"), start).result()
+
+    assert 17 < found.rate < 20
+
+
 def test_a_queue_that_grows_does_not_hold_though_every_request_meets_the_slo():
     queue, slo = Queue(8, 0.4), Slo(tpot="1s")
     overload = Probe(26, 1000)
