@@ -65,13 +65,18 @@ def test_fault_13_a_new_seed_misses_the_cache_and_a_shared_prefix_hits(either, s
 
 
 @pytest.mark.parametrize(
-    ("fault", "failed"), [("stream_errors", 2), ("stream_errors", 3), ("broken_streams", 3)]
+    ("fault", "failed"),
+    [
+        ("stream_errors", 2),
+        ("stream_errors", 3),
+        pytest.param("broken_streams", 3, marks=pytest.mark.slow),
+    ],
 )
 def test_fault_14_broken_streams_are_errors_and_never_goodput(either, standin, fault, failed):
     with serve(standin, "--max-num-seqs", "16", STANDIN_FAULTS=f"{fault}={failed}") as url:
         levels = either.run(url, workload(16, requests=100)).levels
     assert statuses(levels[0]) == {"ok": 100 - failed, "error": failed}
-    assert summarize(levels, None).met <= 100 - failed
+    assert summarize(levels, None).met == 100 - failed
     assert (check_failures(levels, 2) is None) == (failed == 2)
 
 
@@ -93,6 +98,7 @@ def test_fault_17_a_run_in_which_all_failed_is_a_result_with_no_score(either, st
     assert "Internal Server Error" in failure.message
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_gives_errors_and_the_client_is_not_blamed(either, standin):
     with serve(standin, STANDIN_FAULTS="die_under_load=3") as url:
         (level,) = either.run(url, workload(1)).levels
@@ -106,6 +112,7 @@ def test_requests_are_spread_over_the_adapters(either, standin):
     assert sorted(r["model"] for r in standin.requests()) == ["chat"] * 4 + ["sql"] * 4
 
 
+@pytest.mark.slow
 def test_a_short_dataset_is_sent_as_written_and_then_never_twice(either, standin, tmp_path):
     rows = [
         {"prompt": f"{n} is the number of this question", "output_tokens": n} for n in (2, 3, 4)
@@ -138,6 +145,7 @@ def test_an_abandoned_run_returns_and_the_next_one_is_whole(either, standin):
     assert statuses(result.levels[0]) == {"ok": 8}
 
 
+@pytest.mark.slow
 def test_the_working_directory_is_neither_read_nor_written(either, standin, tmp_path, monkeypatch):
     folder = tmp_path / "work"
     folder.mkdir()

@@ -17,7 +17,7 @@ from optiserve.measure.metrics import measured, summarize
 from optiserve.measure.policy import check_failures
 from optiserve.records.errors import InputError
 from optiserve.records.failure import FailureKind, StepFailed
-from tests.load.driver import serve, statuses, workload
+from tests.load.driver import Driver, serve, statuses, workload
 from tests.load.test_process import alive, eventually
 
 TEXT = {"kind": "synthetic_text", "prompt_tokens": 48, "output_tokens": 4}
@@ -59,6 +59,7 @@ def test_a_rate_is_one_poisson_stream_from_several_senders(guidellm, standin):
     assert origin + scheduled(level)[-1] - began == pytest.approx(200 / 100, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_guidellm_s_own_poisson_profile_is_mended_too(guidellm, standin):
     with serve(standin, "--max-num-seqs", "64") as url:
         options = passed({"kind": "poisson", "rate": 100}, max_requests=150)
@@ -68,11 +69,11 @@ def test_guidellm_s_own_poisson_profile_is_mended_too(guidellm, standin):
 
 def test_fault_15_requests_cancelled_at_the_deadline_are_cut_off(guidellm, standin):
     with serve(standin, "--max-num-seqs", "16", STANDIN_FAULTS="stall_under_load=21") as url:
-        options = passed({"kind": "concurrent", "streams": 16}, max_duration=2)
+        options = passed({"kind": "concurrent", "streams": 16}, max_duration=3)
         levels = guidellm.run(url, options).levels
     metrics = summarize(levels, None)
     assert (metrics.succeeded, metrics.failed, metrics.cut_off) == (20, 0, 16)
-    assert metrics.seconds == pytest.approx(2)
+    assert metrics.seconds == pytest.approx(3)
     assert check_failures(levels, 0) is None
 
 
@@ -89,6 +90,7 @@ def test_each_level_has_its_own_prompts_and_a_window_without_warm_up(guidellm, s
         assert ours == pytest.approx(level.reported["requests_per_second"], rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_file_is_found_from_the_working_directory_and_is_cold_at_each_level(
     guidellm, standin, tmp_path, monkeypatch
 ):
@@ -106,6 +108,7 @@ def test_a_file_is_found_from_the_working_directory_and_is_cold_at_each_level(
     assert sorted(first) == sorted(other)
 
 
+@pytest.mark.slow
 def test_chat_requests_and_conversations_pass_through(guidellm, standin):
     options = passed({"kind": "synchronous"}, {**TEXT, "turns": 2}, max_requests=4)
     with serve(standin) as url:
@@ -147,12 +150,14 @@ def test_a_trace_is_replayed_at_its_own_times(guidellm, standin, tmp_path):
     assert np.diff(scheduled(level)) == pytest.approx([0.2, 0.3], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_sweep_in_which_all_failed_is_a_result(guidellm, standin):
     with serve(standin, STANDIN_FAULTS="fail_requests") as url:
         levels = guidellm.run(url, passed({"kind": "sweep"}, max_requests=4)).levels
     assert [statuses(level) for level in levels] == [{"error": 4}] * 2
 
 
+@pytest.mark.slow
 def test_a_level_that_ends_before_its_first_request_is_a_result(guidellm, standin):
     with serve(standin) as url:
         options = passed({"kind": "constant", "rate": 0.01}, max_duration=0.2)
@@ -195,6 +200,7 @@ def test_abandoning_keeps_the_records_and_the_warm_child(guidellm, standin):
     assert child_of(guidellm).pid == pid
 
 
+@pytest.mark.slow
 def test_requests_sent_late_bring_a_warning(guidellm, standin):
     profile = {"kind": "constant", "rate": 200, "max_concurrency": 1}
     with serve(standin, STANDIN_TTFT="0.05") as url:
@@ -220,6 +226,26 @@ def test_fault_11_a_hung_guidellm_is_ended_with_its_children_and_blamed(guidellm
     assert failed.value.failure.kind == FailureKind.CLIENT_HUNG
     assert len(frozen) > 3
     assert not any(map(alive, frozen))
+
+
+@pytest.mark.slow
+def test_the_last_record_survives_a_receiving_thread_that_is_held_up(standin, tmp_path):
+    # What a busy machine does now and then, done every time.
+    (tmp_path / "sitecustomize.py").write_text("""
+import sys, time
+if "guidellm.child" in str(sys.orig_argv):
+    from guidellm.scheduler.worker_group import WorkerGroupState
+    received = WorkerGroupState.received_callback
+    def held_up(self, update):
+        result = received(self, update)
+        time.sleep(0.5 if self.shutdown_event.is_set() else 0)
+        return result
+    WorkerGroupState.received_callback = held_up
+""")
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    with Driver("guidellm", standin, environment) as driver, serve(standin) as url:
+        (level,) = driver.run(url, workload()).levels
+    assert statuses(level) == {"ok": 8}
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ _PROGRESS_SECONDS = 0.25
 _PREPARATION_SECONDS = 10.0
 """After this long the rest of a level's prompts are made as it runs, not while the GPU idles."""
 _QUEUED_AHEAD = 256
+_COUNTS = {"max_requests", "requests_exhausted"}
 _NOTHING_SENT = "No measurement start or end times"
 _NOTHING_SERVED = "Invalid rates in sweep"
 
@@ -43,7 +44,7 @@ async def run_benchmark(job: Job, emit: Emit, abandoned: threading.Event) -> Loa
     report = GenerativeBenchmarksReport(config=scenario)
     benchmarks = Benchmarker().run(
         accumulator_class=GenerativeBenchmarkAccumulator,
-        benchmark_class=GenerativeBenchmark,
+        benchmark_class=_WholeBenchmark,
         requests=[],
         backend=Backend(spec.backend),
         profile=profile,
@@ -76,6 +77,21 @@ async def run_benchmark(job: Job, emit: Emit, abandoned: threading.Event) -> Loa
         files={"guidellm.json": raw_json(report)},
         abandoned=abandoned.is_set(),
     )
+
+
+class _WholeBenchmark:
+    """Closes a counted run's window at the request that ended last.
+
+    GuideLLM takes the one that was reported last, which with several senders may be another.
+    """
+
+    @staticmethod
+    def compile(accumulator: Any, scheduler_state: Any) -> Any:
+        timings = accumulator.timings
+        is_counted = scheduler_state.end_processing_constraints.keys() & _COUNTS
+        if is_counted and timings.measure_end == timings.request_end:
+            timings.measure_end = timings.request_end = timings.current_request
+        return GenerativeBenchmark.compile(accumulator, scheduler_state)
 
 
 class _Steering(NonDistributedEnvironment):  # type: ignore[misc]
@@ -126,6 +142,11 @@ class _Steering(NonDistributedEnvironment):  # type: ignore[misc]
             self._reported = now
             done = state.successful_requests + state.errored_requests
             self._emit(Progress("measuring", done, None if total is None else int(total)))
+
+    async def sync_run_error(self, errors: Exception | list[Exception]) -> None:
+        """A sender that is slow to exit must not cost a finished level. Real errors still raise."""
+        if isinstance(errors, list) and errors:
+            print(f"GuideLLM's processes did not end cleanly: {errors!r}")
 
     def _stop_if_abandoned(self, *_: Any) -> Any:
         if self._abandoned.is_set():

@@ -41,7 +41,9 @@ def main(fd: int) -> None:
     # Collecting while torch's million objects are made, or ever after, only wastes time.
     gc.disable()
     from optiserve.load.guidellm.benchmark import run_benchmark
+    from optiserve.load.guidellm.updates import deliver_every_update
 
+    deliver_every_update()
     gc.freeze()
     gc.enable()
 
