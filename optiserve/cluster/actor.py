@@ -59,6 +59,9 @@ class EngineActor:
     def __init__(self) -> None:
         self._feed: queue.SimpleQueue[Event | Outcome] = queue.SimpleQueue()
         self._inbox = Inbox()
+        # Servers inherit the low priority that Ray gives a worker. Only root can take it back.
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, os.getppid()))
         threading.Thread(target=self._follow_node, args=(os.getppid(),), daemon=True).start()
 
     def site(self) -> Site:

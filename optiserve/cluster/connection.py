@@ -44,6 +44,9 @@ _UNOBTRUSIVE = {
     # A server may fill the memory and starve Ray of CPU; neither is a reason to end its worker.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_health_check_failure_threshold": "1000",
+    # A server inherits these from its worker, and would be timed at the lowest priority.
+    "RAY_worker_niceness": "0",
+    "RAY_worker_oom_score_adjustment": "0",
     # Ray's bookkeeping shares the cores with the server that is being timed.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

@@ -23,19 +23,20 @@ from tests.engines.vllm.rig import study_of
 from tests.studies import ROOT, two_workers
 
 DRIVER = """
-import asyncio, signal, sys, threading
+import asyncio, signal, sys, time
 from tests.cluster.test_pool import Candidate, pool_of, study_of
 from tests.standin.harness import StandIn
 
-told = threading.Event()
+told = []
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-    signal.signal(number, lambda *_: told.set())
+    signal.signal(number, lambda *_: told.append(True))
 config = study_of(StandIn(sys.argv[1]), "stubborn_server; stubborn_engine")
 with pool_of(config) as (worker,):
     asyncio.run(worker.launch(Candidate(), 0))
     for _ in range(3):
         print("waiting", flush=True)
-        told.wait()
+        while not told:
+            time.sleep(0.02)
         told.clear()
         print(len(asyncio.run(worker.complete(["a"], 2))[0].tokens), flush=True)
 """
@@ -91,7 +92,8 @@ def test_two_workers_serve_at_once_and_share_no_device_port_or_cache(standin, mo
     with pool_of(config) as workers:
         assert (dict(os.environ), signal.getsignal(signal.SIGTERM), sys.excepthook) == before
         measurements = asyncio.run(both(workers))
-        assert len(standin.survivors()) == 4
+        priorities = [psutil.Process(pid).nice() for pid in standin.survivors()]
+        assert priorities == [psutil.Process().nice()] * 4
         processes, folder = ray_of(psutil.Process())
         sockets = [socket for process in processes for socket in process.net_connections()]
     assert [len(m.levels[0].requests) for m in measurements] == [8, 8]
