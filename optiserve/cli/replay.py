@@ -78,7 +78,12 @@ def _as_json(run: "Replayed") -> dict[str, object]:
         for launch in run.launches
     ]
     winner = None if run.winner is None else run.winner.index
-    return {"seed": run.seed, "launches": launches, "winner_row": winner, "outcome": run.outcome}
+    return {
+        "seed": run.seed,
+        "launches": launches,
+        "winner_row": winner,
+        "outcome": run.verdict.outcome,
+    }
 
 
 def _as_text(table: "Table", objective: str, runs: "list[Replayed]") -> list[str]:
@@ -91,7 +96,7 @@ def _as_text(table: "Table", objective: str, runs: "list[Replayed]") -> list[str
     shortfalls = []
     for run in runs:
         minutes = sum(launch.seconds for launch in run.launches) / 60
-        line = f"{run.seed:>4}  {len(run.launches):>8}  {minutes:>7.0f}  {run.outcome:<13}"
+        line = f"{run.seed:>4}  {len(run.launches):>8}  {minutes:>7.0f}  {run.verdict.outcome:<13}"
         if run.winner is not None and run.winner.score is not None:
             shortfalls.append((best - run.winner.score) / (abs(best) or 1.0))
             line += f"  {run.winner.index:>4}  {shortfalls[-1]:.1%}"

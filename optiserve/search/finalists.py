@@ -1,17 +1,33 @@
 """Which trials earn a rerun."""
 
+import math
+
 import numpy as np
 
+from optiserve.search.history import History, Observation
+from optiserve.search.noise import Noise
 
-def rank_finalists(utilities: np.ndarray) -> list[int]:
-    """Row numbers, best first, given a row for each trial and a column for each objective.
 
-    With several objectives only the Pareto front is ranked, by the first objective.
+def rank_finalists(history: History) -> list[Observation]:
+    """The complete tuned trials, best first; with several objectives, only their Pareto front.
+
+    Racing bets that better trials will follow. If none did, so that a trial it stopped clearly
+    beats every complete one, that trial is ranked after all: the reruns will measure it in full.
     """
+    trials = [seen for seen in history.observations if seen.feasible]
+    utilities = history.utilities(trials)
     order = np.lexsort(-utilities.T[::-1]).tolist()
-    if utilities.shape[1] == 1:
-        return list(order)
-    return [row for row in order if not _dominated(utilities[row], utilities)]
+    ranked = [row for row in order if trials[row].complete and trials[row].point is not None]
+    if len(history.maximize) > 1:
+        tuned = utilities[ranked]
+        return [trials[row] for row in ranked if not _dominated(utilities[row], tuned)]
+    leader = next((row for row in order if trials[row].complete), None)
+    if leader is not None and leader != order[0]:
+        noise = Noise.pooled(seen.scores for seen in trials)
+        error = math.sqrt(sum(noise.variance(trials[row].scores) for row in (leader, order[0])))
+        if utilities[order[0], 0] - utilities[leader, 0] > error:
+            ranked.insert(0, order[0])
+    return [trials[row] for row in ranked]
 
 
 def _dominated(own: np.ndarray, others: np.ndarray) -> bool:

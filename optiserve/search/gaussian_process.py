@@ -10,30 +10,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-P = dict(
-    rel=1.0,
-    amp=0.5,
-    share=0.5,
-    length=0.6,
-    nug=0.2,
-    lin=0.5,
-    ell=0.35,
-    cat=0.4,
-    K=16,
-    steps=8,
-    trust=0.7,
-    doubt=0.6,
-    resid=0.6,
-    bowl=0.0,
-    warp=1.0,
-    init=1,
-    xi=0.0,
-    sdk=1.0,
-    scale0=0.1,
-    out=2.5,
-)
+_POPULATION = 16
+_STEPS = 8
 _MOST_FITTED = 48
-_SHARED = 4
+"""Hyperparameters settle on this many points; predictions use them all."""
+_SHARED = 5
+"""Hyperparameters before the one for each setting: size, additivity, length, roughness, bend."""
+
+# Beliefs before any trial, with targets standardised and coordinates from 0 to 1. A serving
+# setting mostly helps or hurts on its own, steadily, until it saturates.
+_RELEVANCE_SPREAD = 0.7
+_ADDITIVE_SHARE = 0.7
+_BEND = 0.4
+"""The variance of a setting's curvature over that of its slope."""
+_BEND_LENGTH = 0.35
+_ROUGHNESS = 0.22
+_CHOICE_DISTANCE = 0.4
+"""Two unordered choices are this far apart, squared."""
+_HINT_SLOPE, _HINT_DOUBT = 0.8, 0.5
+"""The mean and deviation of a prior's weight."""
+_UNEXPLAINED = 0.5
+"""The share of variance that priors are expected to leave."""
 
 
 @dataclass(frozen=True)
@@ -59,20 +56,21 @@ class Kernels:
 
     def __init__(self, z: np.ndarray, ordered: np.ndarray, priors: int) -> None:
         self.ordered = ordered
-        relevance = np.exp(P["rel"] * z[:, _SHARED:])
+        relevance = np.exp(_RELEVANCE_SPREAD * z[:, _SHARED:])
         self.relevance = relevance / relevance.sum(axis=1, keepdims=True)
-        size = np.exp(2 * P["amp"] * z[:, 0]) * (P["resid"] ** 2 if priors else 1.0)
-        share = 1 / (1 + (1 / P["share"] - 1) * np.exp(-z[:, 1]))
-        self.additive = 2 * size * share
+        size = np.exp(z[:, 0]) * (_UNEXPLAINED if priors else 1.0)
+        share = 1 / (1 + (1 / _ADDITIVE_SHARE - 1) * np.exp(-z[:, 1]))
+        slopes = self.relevance * (1.4 * size * share)[:, None]
+        self.effects = np.hstack([slopes, slopes * _BEND * np.exp(1.3 * z[:, 4:5])])
         self.joint = 2 * size * (1 - share)
-        self.length = P["length"] * np.exp(0.5 * z[:, 2])
-        self.roughness = size * (P["nug"] * np.exp(0.7 * z[:, 3])) ** 2
+        self.length = np.exp(0.5 * z[:, 2])
+        self.roughness = size * (_ROUGHNESS * np.exp(0.7 * z[:, 3])) ** 2
 
     def covariance(self, pairs: "Pairs") -> np.ndarray:
         """One matrix for each kernel."""
         r = np.sqrt((self.relevance * (5 / self.length**2)[:, None]) @ pairs.distances)
         joint = (1 + r + r * r / 3) * np.exp(-r) * self.joint[:, None]
-        total = joint + (self.relevance * self.additive[:, None]) @ pairs.effects + pairs.common
+        total = joint + self.effects @ pairs.effects + pairs.common
         return total.reshape(-1, *pairs.shape)
 
 
@@ -86,18 +84,20 @@ class Pairs:
         squares = (a - b) ** 2
         self.shape = squares.shape[1:]
         slope = (2 * a - 1) * (2 * b - 1)
-        curve = P["lin"] * slope + (1 - P["lin"]) * np.exp(squares * (-0.5 / P["ell"] ** 2))
+        bend = np.exp(squares * (-0.5 / _BEND_LENGTH**2))
         differ = squares[~ordered] > 0
-        squares[~ordered], curve[~ordered] = P["cat"] * differ, 0.7 * ~differ
+        squares[~ordered] = _CHOICE_DISTANCE * differ
+        slope[~ordered], bend[~ordered] = ~differ, 0.0
         self.distances = squares.reshape(len(ordered), -1)
-        self.effects = curve.reshape(len(ordered), -1)
-        self.common = (1.0 + P["doubt"] ** 2 * (ha * hb).sum(axis=0)).ravel()
+        self.effects = np.concatenate([slope, bend]).reshape(2 * len(ordered), -1)
+        self.common = (1.0 + _HINT_DOUBT**2 * (ha * hb).sum(axis=0)).ravel()
 
     @classmethod
     def between(
         cls, ordered: np.ndarray, a: np.ndarray, b: np.ndarray, ha: np.ndarray, hb: np.ndarray
     ) -> "Pairs":
-        return cls(ordered, a.T[:, :, None], b.T[:, None, :], ha.T[:, :, None], hb.T[:, None, :])
+        a, b = np.ascontiguousarray(a.T), np.ascontiguousarray(b.T)
+        return cls(ordered, a[:, :, None], b[:, None, :], ha.T[:, :, None], hb.T[:, None, :])
 
 
 class Posterior:
@@ -117,7 +117,7 @@ class Posterior:
         pairs = Pairs.between(kernels.ordered, self._x, self._x, self._hints, self._hints)
         self._whiten = np.linalg.inv(np.linalg.cholesky(_noisy(kernels, pairs, noise)))
         known = self._whiten[:, : len(sample.y), : len(sample.y)]
-        self._weights = known @ (sample.y - _prior_mean(sample.x, sample.hints, kernels.ordered))
+        self._weights = known @ (sample.y - _prior_mean(sample.hints))
         pull = np.einsum("kij,ki->kj", known, self._weights)
         self.fitted: np.ndarray = sample.y - pull * sample.noise
         """Each kernel's estimate of the sample's targets without their noise."""
@@ -130,9 +130,7 @@ class Posterior:
         cross = kernels.covariance(Pairs.between(kernels.ordered, self._x, x, self._hints, hints))
         explained = self._whiten @ cross
         known = explained[:, : self._weights.shape[1]]
-        mean = _prior_mean(x, hints, kernels.ordered) + np.einsum(
-            "ki,kim->km", self._weights, known
-        )
+        mean = _prior_mean(hints) + np.einsum("ki,kim->km", self._weights, known)
         own = kernels.covariance(Pairs(kernels.ordered, x.T, x.T, hints.T, hints.T))
         variance = own + kernels.roughness[:, None] - (explained**2).sum(axis=1)
         return mean, np.sqrt(np.maximum(variance, 1e-9))
@@ -148,21 +146,17 @@ class GaussianProcess:
 
     def fit(self, sample: Sample, rng: np.random.Generator) -> Kernels:
         if self._z is None:
-            self._z = rng.normal(size=(P["K"], _SHARED + len(self._ordered)))
+            self._z = rng.normal(size=(_POPULATION, _SHARED + len(self._ordered)))
         count = len(sample.y)
-        steps = P["steps"] * (4 if count > self._seen + 4 else 1)
+        steps = _STEPS * (4 if count > self._seen + 4 else 1)
         self._seen = count
         if count > _MOST_FITTED:
             sample = sample.take(best_and_spread(sample.y, _MOST_FITTED))
         if count > 2:
             self._walk(sample, steps, rng)
-        return self.kernels(sample.hints.shape[1], count)
-
-    def kernels(self, priors: int, count: int) -> Kernels:
-        """The present population; fewer of them for a large sample, on which they agree."""
-        assert self._z is not None
+        # On a large sample the kernels agree, so a few will do.
         kept = max(2, len(self._z) * _MOST_FITTED**2 // max(count, _MOST_FITTED) ** 2)
-        return Kernels(self._z[:kept], self._ordered, priors)
+        return Kernels(self._z[:kept], self._ordered, sample.hints.shape[1])
 
     def _walk(self, sample: Sample, steps: int, rng: np.random.Generator) -> None:
         """Crank-Nicolson proposals keep the prior, so the likelihood alone accepts them."""
@@ -182,7 +176,7 @@ class GaussianProcess:
         # Bordered by the targets, the factor's last row is their whitened form: no solve needed.
         bordered = np.full((len(z), count + 1, count + 1), 1e12)
         bordered[:, :count, :count] = _noisy(kernels, pairs, sample.noise)
-        residual = sample.y - _prior_mean(sample.x, sample.hints, self._ordered)
+        residual = sample.y - _prior_mean(sample.hints)
         bordered[:, count, :count] = bordered[:, :count, count] = residual
         factor = np.linalg.cholesky(bordered)
         volume = np.log(np.diagonal(factor, axis1=1, axis2=2)[:, :count]).sum(axis=1)
@@ -206,8 +200,6 @@ def _noisy(kernels: Kernels, pairs: Pairs, noise: np.ndarray) -> np.ndarray:
     return covariance
 
 
-def _prior_mean(x: np.ndarray, hints: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    mean: np.ndarray = P["trust"] * hints.sum(axis=1) / max(hints.shape[1], 1)
-    return mean - P["bowl"] * (((2 * x - 1) ** 2 - 0.4) * ordered).sum(axis=1) / np.sqrt(
-        len(ordered)
-    )
+def _prior_mean(hints: np.ndarray) -> np.ndarray:
+    mean: np.ndarray = _HINT_SLOPE * hints.sum(axis=1) / max(hints.shape[1], 1)
+    return mean

@@ -1,13 +1,14 @@
 """What a study has learnt so far, in the form that samplers, racing and finalists share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 import numpy as np
 
 from optiserve.records.failure import FailureKind
 from optiserve.records.trial import TrialResult
-from optiserve.search.space import Point
+from optiserve.search.space import Point, Space
 
 _MEASURED = (FailureKind.LOST_RACE, FailureKind.BROKE_CONSTRAINT, FailureKind.MISSED_SLO)
 _FLOOR = 1e-3
@@ -46,7 +47,7 @@ class Observation:
         crashed = kind is not None and kind not in _MEASURED
         values = [] if crashed else result.values
         if kind is FailureKind.LOST_RACE and not values and result.scores:
-            values = [float(np.mean(result.scores))]
+            values = [fmean(result.scores)]
         violation = max(result.violations.values(), default=None)
         if kind in (FailureKind.BROKE_CONSTRAINT, FailureKind.MISSED_SLO):
             violation = violation if violation is not None and violation > 0 else 1.0
@@ -80,6 +81,13 @@ class History:
     @property
     def scored(self) -> list[Observation]:
         return [seen for seen in self.observations if seen.values]
+
+    def with_scores(self, number: int, space: Space, scores: Sequence[float]) -> "History":
+        """As it would stand if this running trial ended now."""
+        running = dict(self.running)
+        point = running.pop(number)
+        seen = Observation(number, space.coordinates([point])[0], [fmean(scores)], scores, point)
+        return replace(self, observations=[*self.observations, seen], running=running)
 
     def utilities(self, observations: Sequence[Observation]) -> np.ndarray:
         """A row for each observation, a column for each objective."""

@@ -6,50 +6,19 @@ from collections.abc import Mapping
 
 import optuna
 from optuna.distributions import (
-    BaseDistribution,
     CategoricalChoiceType,
-    CategoricalDistribution,
     FloatDistribution,
     IntDistribution,
 )
 from optuna.trial import FrozenTrial, TrialState
 
-from optiserve.config.dimension import is_number
-from optiserve.records.candidate import Candidate, FlagValue, Settings
+from optiserve.records.candidate import Candidate, Settings
 from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.trial import Trial, TrialResult
-from optiserve.search.axis import INACTIVE, Axis
+from optiserve.search.parameters import Parameter, params_of
 from optiserve.search.space import Point, Space
 
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
-
-
-class Parameter:
-    """An axis as an Optuna parameter: numbers as numbers, anything else as a choice."""
-
-    def __init__(self, axis: Axis, baseline: FlagValue = None) -> None:
-        self.axis = axis
-        self.baseline: CategoricalChoiceType = None
-        self.distribution: BaseDistribution
-        if not axis.ordered:
-            self.choices = _choices([axis.value(i) for i in range(axis.size)])
-            self.distribution = CategoricalDistribution(self.choices)
-            index = axis.index(baseline)
-            self.baseline = None if index is None else self.choices[index]
-            return
-        # No step: Optuna would turn 0.85 into 0.8500000000000001.
-        ends = [axis.number(0), axis.number(axis.size - 1)]
-        whole = all(isinstance(value, int) for value in axis.dimension.values or ends)
-        if is_number(baseline) and (baseline > 0 or not axis.log) and not (whole and baseline % 1):
-            self.baseline = baseline
-            ends.append(baseline)
-        if whole:
-            self.distribution = IntDistribution(int(min(ends)), int(max(ends)), log=axis.log)
-        else:
-            self.distribution = FloatDistribution(min(ends), max(ends), log=axis.log)
-
-    def shown(self, index: int) -> CategoricalChoiceType:
-        return self.axis.number(index) if self.axis.ordered else self.choices[index]
 
 
 class Ledger:
@@ -84,8 +53,7 @@ class Ledger:
         if point is None:
             params = {p.axis.name: p.baseline for p in self._parameters if p.baseline is not None}
         else:
-            chosen = zip(self._parameters, point, strict=True)
-            params = {p.axis.name: p.shown(index) for p, index in chosen if index != INACTIVE}
+            params = params_of(self._parameters, point)
         attributes = {"candidate": json.dumps([candidate.params, candidate.env])}
         if refusal is not None:
             attributes["refusal"] = refusal
@@ -137,12 +105,6 @@ class Ledger:
                 trial.suggest_categorical(name, parameter.choices)
         self._open[trial.number] = trial
         return trial
-
-
-def _choices(values: list[FlagValue]) -> list[CategoricalChoiceType]:
-    plain = [json.dumps(v) if isinstance(v, dict | list) else v for v in values]
-    # To Optuna, `true` and 1 are one choice.
-    return plain if len(set(plain)) == len(plain) else [json.dumps(value) for value in values]
 
 
 def _refusal(frozen: FrozenTrial) -> Failure | None:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
-_FIRST_GUESS = 0.03
+_FIRST_GUESS = 0.015
 _FIRST_GUESS_WEIGHT = 1.0
 _LAUNCH_SHARE = 0.25
 """No candidate is launched twice, so a launch's variance is taken as this share of a repeat's."""
@@ -20,18 +21,19 @@ class Noise:
         """Pool the repeats of many trials, starting from a guess that they soon outweigh."""
         squares, freedom = _FIRST_GUESS_WEIGHT * _FIRST_GUESS**2, _FIRST_GUESS_WEIGHT
         for scores in trials:
-            squares += _relative_squares(scores)
+            squares += _relative_squares(tuple(scores))
             freedom += max(len(scores) - 1, 0)
         return cls(squares / freedom)
 
     def variance(self, scores: Sequence[float]) -> float:
         """Of the mean of these repeats. A trial that scatters more than most is trusted less."""
         count = max(len(scores), 1)
-        own = (4 * self.repeat_variance + _relative_squares(scores)) / (3 + count)
+        own = (4 * self.repeat_variance + _relative_squares(tuple(scores))) / (3 + count)
         return max(own, self.repeat_variance) * (1 / count + _LAUNCH_SHARE)
 
 
-def _relative_squares(scores: Sequence[float]) -> float:
+@lru_cache(maxsize=4096)
+def _relative_squares(scores: tuple[float, ...]) -> float:
     if len(scores) < 2:
         return 0.0
     mean = math.fsum(scores) / len(scores)

@@ -1,7 +1,7 @@
 """Stop measuring a trial that cannot plausibly reach the finalists."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,19 +12,25 @@ _DOUBT = 0.5
 """Standard errors by which a trial may trail the bar and still be measured again."""
 
 
-def lost_race(history: History, scores: Sequence[float], neighbours: int, top_k: int) -> str | None:
+def lost_race(
+    history: History,
+    scores: Sequence[float],
+    neighbours: int,
+    top_k: int,
+    rise: Callable[[], float] = float,
+) -> str | None:
     """Why a trial with these repeats so far should stop; None if it should go on.
 
-    The bar is the last of the `top_k` best complete trials. Only trials measured under like
-    contention set it, and nothing is stopped before one tuned trial is complete, so racing never
-    leaves a study without a finalist.
+    The bar is the last of the `top_k` best complete trials, the baseline among them, plus the
+    `rise` in utility that later trials are expected to bring. Only trials measured under like
+    contention set it.
     """
     rivals = [
         seen
         for seen in history.scored
         if seen.complete and _like_contention(seen.neighbours, neighbours)
     ]
-    if not scores or not any(seen.point is not None for seen in rivals):
+    if not scores or not rivals:
         return None
     mean = math.fsum(scores) / len(scores)
     *theirs, own = utility(np.array([*(s.values[0] for s in rivals), mean]), history.maximize[0])
@@ -32,16 +38,17 @@ def lost_race(history: History, scores: Sequence[float], neighbours: int, top_k:
     bar = rivals[last]
     noise = Noise.pooled([*(seen.scores for seen in history.scored), scores])
     error = math.sqrt(noise.variance(scores) + noise.variance(bar.scores))
-    if own + _DOUBT * error >= theirs[last]:
+    lead = own + _DOUBT * error - theirs[last]
+    if lead >= 0 and lead >= rise():
         return None
     repeats = "1 repeat" if len(scores) == 1 else f"{len(scores)} repeats"
     rival = "the baseline" if bar.point is None else f"trial {bar.number}"
-    return (
-        f"{mean:.4g} after {repeats}, against {bar.values[0]:.4g} for {rival}, "
-        f"with {math.sqrt(noise.repeat_variance):.1%} noise a repeat"
-    )
+    standing = f"{mean:.4g} after {repeats}, against {bar.values[0]:.4g} for {rival}"
+    if lead >= 0:
+        return f"{standing}, and later trials are expected to pass both"
+    return f"{standing}, with {math.sqrt(noise.repeat_variance):.1%} noise a repeat"
 
 
 def _like_contention(theirs: int, ours: int) -> bool:
-    """A rival that had fewer neighbours had it easier; among many, a few more change little."""
+    """A rival with fewer neighbours had it easier; among many, a few more change little."""
     return abs(theirs - ours) <= max(theirs, ours) // 4

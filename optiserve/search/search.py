@@ -27,7 +27,10 @@ from optiserve.search.space import Point, Space
 _MOST_EXAMINED = 20_000
 """Fresh points that one `ask` looks at before it gives up on a space too large to list."""
 _MOST_REFUSALS_SHOWN = 2
-"""For each `ask` of a sampler, which may pass over thousands. A grid shows all of its own."""
+"""For each `ask` of a sampler, which may pass over thousands."""
+_MOST_GRID_REFUSALS_SHOWN = 200
+_SEARCH_SHARE = 0.7
+"""Roughly what the finalists leave of a budget."""
 
 
 class Search:
@@ -60,6 +63,8 @@ class Search:
         )
         self._ledger = Ledger(study, self._space, {**env, **settings})
         self._sampler = _sampler(config, self._space, priors)
+        if isinstance(self._sampler, AutoSampler):
+            study.sampler = self._sampler
         self._servers = {self._server(Candidate())} if config.baseline.enabled else set()
         self._results: dict[int, TrialResult] = {}
         self._refused: list[TrialResult] = []
@@ -138,7 +143,9 @@ class Search:
                 self._enter(trial, launched=True)
                 return trial
             self._last_refusal = refusal
-            if shown < (200 if self._sampler.exhaustive else _MOST_REFUSALS_SHOWN):
+            if shown < (
+                _MOST_GRID_REFUSALS_SHOWN if self._sampler.exhaustive else _MOST_REFUSALS_SHOWN
+            ):
                 shown += 1
                 trial = self._ledger.open(candidate, point, refusal)
                 self._enter(trial, launched=False)
@@ -172,16 +179,29 @@ class Search:
             return None
         validation = config.analysis.finalist_validation
         top_k = validation.top_k if validation else 1
-        return racing.lost_race(self._history, scores, neighbours, top_k)
+        return racing.lost_race(
+            self._history, scores, neighbours, top_k, lambda: self._rise(trial, scores)
+        )
 
     def finalists(self, top_k: int) -> list[TrialResult]:
-        """The best complete tuned trials, best first; with several objectives, from the front."""
-        history = self._history
-        complete = [seen for seen in history.scored if seen.complete and seen.point is not None]
-        utilities = history.utilities(complete)
-        if isinstance(self._sampler, AutoSampler) and len(history.maximize) == 1 and complete:
-            utilities = self._sampler.estimate(history, complete, self._rng())[:, None]
-        return [self._results[complete[row].number] for row in rank_finalists(utilities)[:top_k]]
+        """The best tuned trials, best first; with several objectives, from the front."""
+        return [self._results[seen.number] for seen in rank_finalists(self._history)[:top_k]]
+
+    def _rise(self, trial: Trial, scores: Sequence[float]) -> float:
+        if not isinstance(self._sampler, AutoSampler) or trial.number not in self._history.running:
+            return 0.0
+        history = self._history.with_scores(trial.number, self._space, scores)
+        return self._sampler.expected_rise(history, self._trials_left(), self._rng())
+
+    def _trials_left(self) -> float:
+        left: float = self._space.size - len(self._history.taken)
+        if (planned := self.planned) is not None:
+            left = planned - self._launches
+        budget = self._config.optimization.budget
+        now = max((r.started + r.seconds for r in self._results.values()), default=0.0)
+        if budget is not None and now > 0:
+            left = min(left, (self._launches + 1) * (_SEARCH_SHARE * budget / now - 1))
+        return max(left, 0)
 
     def _fresh_points(self) -> Iterator[Point]:
         if not self._space.size:

@@ -7,15 +7,18 @@ import numpy as np
 from scipy.special import ndtr
 
 from optiserve.search.gaussian_process import (
-    P,
     GaussianProcess,
     Posterior,
     Sample,
     best_and_spread,
 )
 
-MOST_MODELLED = 160
+MOST_MODELLED = 128
 """Beyond this many trials a model sees the best and a spread of the rest, so its cost is flat."""
+_LIKELY_SPREAD = 0.08
+"""How much utility varies over a space, until a few trials have shown it."""
+_OUTLIER = 3.0
+"""Standard deviations below its neighbours' prediction at which a trial starts to lose weight."""
 
 
 @dataclass(frozen=True)
@@ -41,20 +44,22 @@ class ScoreModel:
         visited: Places,
         rng: np.random.Generator,
     ) -> None:
-        gaps = utilities.max() - utilities
-        knee = P["warp"] * max(float(np.median(gaps)), 0.05)
+        gaps, collapsed = _without_lone_collapse(utilities.max() - utilities)
+        knee = 3 * max(float(np.median(gaps)), 0.05)
         warped = -knee * np.log1p(gaps / knee)
-        self.scale = float(np.sqrt((warped.var() * len(gaps) + P["scale0"] ** 2) / (len(gaps) + 1)))
+        self.scale = float(
+            np.sqrt((warped.var() * len(gaps) + _LIKELY_SPREAD**2) / (len(gaps) + 1))
+        )
         """The utility that one of the model's own units stands for, near the best score."""
-        noise = variances / (1 + gaps / knee) ** 2 / self.scale**2
+        noise = variances / (1 + gaps / knee) ** 2 / self.scale**2 + 4.0 * collapsed
         sample = _sample(places, (warped - warped.mean()) / self.scale, noise)
         rows = best_and_spread(sample.y, MOST_MODELLED)
         kept, nowhere = sample.take(rows), visited[:0]
         kernels = process.fit(kept, rng)
         if len(rows) > 4:
-            # A collapse among good neighbours says little about them.
+            # A poor trial among good neighbours says little about them.
             surprise = Posterior(kernels, kept, nowhere.x, nowhere.hints).surprise
-            excess = np.maximum(-surprise / P["out"], 1.0) ** 2 - 1
+            excess = np.maximum(-surprise / _OUTLIER, 1.0) ** 2 - 1
             kept = Sample(kept.x, kept.y, kept.noise + 2 * excess, kept.hints)
         self._posterior = Posterior(kernels, kept, visited.x, visited.hints)
         self.fitted = np.tile(sample.y, (len(self._posterior.fitted), 1))
@@ -68,8 +73,7 @@ class ScoreModel:
     def expected_gain(self, places: Places, best: np.ndarray) -> np.ndarray:
         """Expected improvement, in utility, on each kernel's own `best`."""
         mean, deviation = self._posterior.predict(places.x, places.hints)
-        deviation = deviation * P["sdk"]
-        z = (mean - best[:, None] + P["xi"]) / deviation
+        z = (mean - best[:, None]) / deviation
         gain = deviation * (z * ndtr(z) + np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi))
         averaged: np.ndarray = np.maximum(gain, 1e-12).mean(axis=0) * self.scale
         return averaged
@@ -96,6 +100,13 @@ class Boundary:
         mean, deviation = self._posterior.predict(x, x[:, :0])
         averaged: np.ndarray = ndtr((mean + self._centre) / deviation).mean(axis=0)
         return averaged
+
+
+def _without_lone_collapse(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A score far below all others may be an accident, and is doubted until another joins it."""
+    bound = max(3 * float(np.sort(gaps)[-2]), 0.5) if len(gaps) > 3 else np.inf
+    collapsed = gaps > bound
+    return np.where(collapsed, bound / 3, gaps), collapsed
 
 
 def _sample(places: Places, y: np.ndarray, noise: np.ndarray) -> Sample:

@@ -16,7 +16,7 @@ from optiserve.records.errors import InputError
 from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.machine import Slot
 from optiserve.records.trial import Trial, TrialResult
-from optiserve.records.verdict import Outcome
+from optiserve.records.verdict import Verdict
 from optiserve.search.priors import EarlierRun
 from optiserve.search.samplers.one_at_a_time import SWEEP_ORDER
 from optiserve.search.search import Search
@@ -45,7 +45,7 @@ class Replayed:
     launches: list[Launch]
     """In order: the baseline, the search, the finalists' reruns."""
     winner: Row | None
-    outcome: Outcome
+    verdict: Verdict
 
 
 class Replay:
@@ -91,7 +91,7 @@ class Replay:
         rows = {result.number: self.launch(result).row for result in run.searched}
         launches = [self.launch(result) for result in (*run.searched, *run.reruns)]
         winner = None if verdict.winner is None else rows[verdict.winner]
-        return Replayed(seed, launches, winner, verdict.outcome)
+        return Replayed(seed, launches, winner, verdict)
 
     def launch(self, result: TrialResult) -> Launch:
         row = self._rows[result.candidate.key]

@@ -25,7 +25,7 @@ class Recording:
     score: Callable[[Candidate], float | None]
     """A candidate's true score; None if it crashes."""
     noise: float
-    """The relative standard deviation of a repeat. A launch adds half as much to all its repeats."""
+    """The relative standard deviation of a repeat. A launch adds half as much to its repeats."""
 
 
 class ReplayEngine:

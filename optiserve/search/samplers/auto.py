@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -11,30 +12,38 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial
 from threadpoolctl import ThreadpoolController
 
-from optiserve.search.gaussian_process import GaussianProcess, P
+from optiserve.search.gaussian_process import GaussianProcess
 from optiserve.search.hints import Hints
 from optiserve.search.history import History, Observation
 from optiserve.search.noise import Noise
+from optiserve.search.parameters import Parameter, history_of, params_of
 from optiserve.search.priors import Prior
 from optiserve.search.space import Point, Space
 from optiserve.search.surrogate import Boundary, Places, ScoreModel
 
-_WHOLE_SPACE = 512
+_WHOLE_SPACE = 768
 """A space up to this size is scored point by point."""
 _RANDOM_POINTS = 160
 _LEADERS = 3
 _NEAR_EACH = 48
 _MOST_VISITED = 64
-_NEGLIGIBLE_GAIN = 0.001
+_SAFE_ENOUGH = 0.7
+_LOOK_AHEAD = 8
+_NEGLIGIBLE_GAIN = 0.0002
 
 
-class AutoSampler:
-    """Proposes the points with the most expected improvement, times their chance of working."""
+class AutoSampler(optuna.samplers.BaseSampler):
+    """Proposes the points with the most expected improvement, times their chance of working.
+
+    `Search` calls `propose`, since it must be able to decline a point without spending a trial
+    number. Under Optuna's own `ask` or `optimize`, the history is read from the study.
+    """
 
     exhaustive = False
 
-    def __init__(self, space: Space, priors: Sequence[Prior] = ()) -> None:
+    def __init__(self, space: Space, priors: Sequence[Prior] = (), seed: int | None = None) -> None:
         self._space = space
+        self._rng = np.random.default_rng(seed)
         with _one_thread():
             self._hints = Hints(space, priors)
         self._known_hints: dict[Point | None, np.ndarray] = {}
@@ -43,22 +52,22 @@ class AutoSampler:
 
     def propose(self, history: History, rng: np.random.Generator) -> Iterator[Point]:
         with _one_thread():
-            return iter(self._ranked(history, rng))
+            points, gain = self._ranked(history, rng)
+        self._gains = [*self._gains[-2:], gain]
+        return iter(points)
 
-    def estimate(
-        self, history: History, trials: Sequence[Observation], rng: np.random.Generator
-    ) -> np.ndarray:
-        """These trials' utilities with the luck taken out: neighbours correct each other."""
-        scored = history.scored
+    def expected_rise(self, history: History, trials: float, rng: np.random.Generator) -> float:
+        """The utility that so many more trials should add: a few times what the next one will."""
+        if trials < 1:
+            return 0.0
         with _one_thread():
-            model = self._model(history, history.utilities(scored)[:, 0], [], rng)
-        fitted = dict(zip(scored, model.fitted.mean(axis=0), strict=True))
-        return np.array([fitted[trial] for trial in trials])
+            gain = self._ranked(history, rng)[1]
+        return min(_LOOK_AHEAD, trials / 3) * gain if math.isfinite(gain) else 0.0
 
     def reason_to_stop(self, history: History, trials: int | None) -> str | None:
         """Why more trials are unlikely to pay: none has lately, and the model expects none to."""
         feasible = [seen for seen in history.observations if seen.feasible]
-        patience = max(10, 2 * len(self._space.axes), (trials or 0) // 4)
+        patience = max(10, 2 * len(self._space.axes), (trials or 0) // 3)
         recent = self._gains[-3:]
         if len(history.maximize) > 1 or len(recent) < 3 or not feasible:
             return None
@@ -68,22 +77,46 @@ class AutoSampler:
             return None
         return (
             f"stopped early: the last {since} trials gained under 0.5%, and the most promising "
-            f"candidate left is expected to gain under {_NEGLIGIBLE_GAIN:.1%}"
+            f"candidate left is expected to gain under {_NEGLIGIBLE_GAIN:.2%}"
         )
 
-    def _ranked(self, history: History, rng: np.random.Generator) -> list[Point]:
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return {axis.name: Parameter(axis).distribution for axis in self._space.axes}
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        point = next(self.propose(history_of(study, self._space), self._rng), None)
+        if point is None:
+            raise optuna.TrialPruned("every candidate in the space was tried")
+        return params_of([Parameter(axis) for axis in self._space.axes], point)
+
+    def sample_independent(
+        self,
+        study: optuna.Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        """A parameter outside the space is drawn at random."""
+        sampler = optuna.samplers.RandomSampler(int(self._rng.integers(2**31)))
+        return sampler.sample_independent(study, trial, param_name, param_distribution)
+
+    def _ranked(self, history: History, rng: np.random.Generator) -> tuple[list[Point], float]:
+        """Untried points, best first, and the first one's expected gain (infinite if unknown)."""
         scored = history.scored
         utilities = _scalarised(history.utilities(scored), rng)
         pool = self._pool(history, [scored[i] for i in np.argsort(-utilities)], rng)
         if not pool:
-            return []
+            return [], 0.0
         boundaries = self._boundaries(history, rng)
         feasible = np.array([seen.feasible for seen in scored], dtype=bool)
-        designing = len(scored) + len(history.running) <= P["init"] and not self._hints
-        if designing or not feasible.any():
+        if not feasible.any():
             places = self._places(pool)
             merit = self._first_design(history, places, rng) * _chance(boundaries, places)
-            return [pool[i] for i in np.argsort(-merit)]
+            return [pool[i] for i in np.argsort(-merit)], math.inf
 
         running = list(history.running.values())
         unscored = [s.point for s in history.observations if s.launched and not s.values]
@@ -101,8 +134,7 @@ class AutoSampler:
             near = self._space.around(pool[int(np.argmax(merit))], rng, _NEAR_EACH)
             near = [point for point in near if point not in history.taken]
             pool, merit = pool + near, np.append(merit, merits(near) if near else [])
-        self._gains = [*self._gains[-2:], float(merit.max())]
-        return [pool[i] for i in np.argsort(-merit)]
+        return [pool[i] for i in np.argsort(-merit)], float(merit.max())
 
     def _pool(
         self, history: History, ranked: list[Observation], rng: np.random.Generator
@@ -127,7 +159,7 @@ class AutoSampler:
         if len(tried):
             gaps = places.x[:, None, :] - tried[None, -_MOST_VISITED:, :]
             apart = np.where(self._space.ordered, gaps**2, 0.25 * (gaps != 0)).mean(axis=2)
-            merit *= np.minimum(apart.min(axis=1), P.get("apart", 0.1))
+            merit *= np.minimum(apart.min(axis=1), 0.1)
         return np.asarray(merit)
 
     def _model(
@@ -186,10 +218,13 @@ def _margin(violation: float) -> float:
 
 
 def _chance(boundaries: list[Boundary], places: Places) -> np.ndarray:
-    """Squared, as the score model cannot see into a crash region and stays hopeful about it."""
+    """Steep in a crash region, which the score model cannot see into and stays hopeful about.
+
+    Flat where the odds are good, or the search would only creep outward from what has worked.
+    """
     chance = np.ones(len(places.x))
     for boundary in boundaries:
-        chance *= boundary.chance(places.x) ** 2
+        chance *= np.minimum(boundary.chance(places.x) / _SAFE_ENOUGH, 1.0) ** 3
     return chance
 
 
@@ -198,6 +233,7 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def _one_thread() -> Any:
+def _one_thread() -> AbstractContextManager[object]:
     """On matrices this small, more BLAS threads only take cores from the servers under test."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
+    return limit

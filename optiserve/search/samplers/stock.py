@@ -16,7 +16,8 @@ from optiserve.search.space import Point, Space
 StockName: TypeAlias = Literal["tpe", "gp", "nsga2"]
 
 _LOG_STEPS = 256
-_TRIES = {"tpe": 4, "gp": 1, "nsga2": 8}
+_TRIES = {"tpe": 2, "gp": 1, "nsga2": 1}
+"""Suggestions to ask for, before a neighbour stands in for one that was tried already."""
 
 
 class StockSampler:
@@ -57,7 +58,11 @@ class StockSampler:
                 return optuna.samplers.TPESampler(seed=seed)
             if self._name == "gp":
                 return optuna.samplers.GPSampler(seed=seed)
-            return optuna.samplers.NSGAIISampler(seed=seed, population_size=self._population)
+            # The default of one mutation a child is mostly random search on two or three settings.
+            mutation = min(1 / len(self._distributions), 0.15)
+            return optuna.samplers.NSGAIISampler(
+                seed=seed, population_size=self._population, mutation_prob=mutation
+            )
 
     def _trials(self, history: History, rng: np.random.Generator) -> Iterator[FrozenTrial]:
         scored = history.scored

@@ -1,0 +1,98 @@
+"""32 simulated workers and 1,000 trials, with the search's real time charged to the clock."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+
+import optuna
+import psutil
+
+from benchmarks.search_figures import judged
+from optiserve.config.loading import parse_config
+from optiserve.config.study import StudyConfig
+from optiserve.engines.simulated.engine import simulated_factory
+from optiserve.records.candidate import Candidate
+from optiserve.records.machine import Slot
+from optiserve.records.trial import Trial
+from optiserve.search.search import Search
+from optiserve.store.database import create_study
+from optiserve.store.memory import MemoryRun
+from optiserve.study.clock import VirtualClock
+from optiserve.study.context import Context
+from optiserve.study.local_worker import LocalWorker
+from optiserve.study.loop import run_loop
+
+WORKERS = 32
+TRIALS = 1000
+
+STUDY = {
+    "experiment": {"seed": 0},
+    "engine": {"kind": "simulated", "gpu": "L4", "count": WORKERS},
+    "execution": {"mode": "local_parallel"},
+    "server": {"model": "Qwen/Qwen3-8B", "max-model-len": 4096},
+    "workload": {
+        "prompt_tokens": 512,
+        "output_tokens": 128,
+        "requests": 96,
+        "load": {"concurrency": 48},
+    },
+    "tune": {
+        "gpu-memory-utilization": {"min": 0.7, "max": 0.98, "step": 0.01},
+        "max-num-seqs": {"min": 8, "max": 256, "step": 8},
+        "max-num-batched-tokens": {"min": 256, "max": 16384, "step": 256},
+        "block-size": [16, 32, 64],
+        "kv-cache-dtype": ["auto", "fp8"],
+        "enforce-eager": [False, True],
+    },
+    "optimization": {"sampler": "auto", "trials": TRIALS},
+}
+
+
+class _TimedSearch(Search):
+    """Races as usual, but never stops early, so that it gets to its last trial."""
+
+    def __init__(self, config: StudyConfig, study: optuna.Study) -> None:
+        super().__init__(config, study, screen=None)
+        self.seconds: list[float] = []
+        self.megabytes: list[float] = []
+        self._process = psutil.Process()
+
+    def ask(self, fits: Callable[[Candidate], bool]) -> Trial | None:
+        began = time.perf_counter()
+        trial = super().ask(fits)
+        if trial is not None:
+            self.seconds.append(time.perf_counter() - began)
+            self.megabytes.append(self._process.memory_info().rss / 1e6)
+        return trial
+
+    def _reason_to_stop(self) -> str | None:
+        return "all trials were used" if len(self.seconds) >= TRIALS else None
+
+
+def scale() -> None:
+    config = parse_config(dict(STUDY))
+    factory = simulated_factory(config)
+    workers = [LocalWorker(Slot(f"gpu-{i}", (str(i),)), factory) for i in range(WORKERS)]
+    search = _TimedSearch(config, create_study(config, None, "scale"))
+    run, clock = MemoryRun.of(config, 0), VirtualClock(charge_compute=True)
+    clock.run(run_loop(Context(config, run, clock), workers, search))
+
+    baseline, *tuned = run.searched
+    span = max(r.started + r.seconds for r in tuned) - (baseline.started + baseline.seconds)
+    busy = sum(result.seconds for result in tuned) / (WORKERS * span)
+    print(
+        f"  {len(tuned)} trials of {median(r.seconds for r in tuned):.0f} s at the median; "
+        f"workers busy {busy:.1%}  {judged(busy >= 0.9, 'at least 90%')}"
+    )
+    last = search.seconds[-50:]
+    print(
+        f"  the last 50 suggestions: median {median(last):.3f} s, slowest {max(last):.3f} s  "
+        + judged(max(last) < 2, "under 2 s")
+    )
+    early, middle, late = (search.megabytes[at * TRIALS // 10 - 1] for at in (2, 6, 10))
+    # The allocator takes memory in blocks, hence the slack.
+    linear = judged(late - middle <= 1.25 * (middle - early) + 2, "no faster than the trials")
+    print(
+        f"  memory: {middle - early:+.1f} MB over trials 200 to 600, "
+        f"{late - middle:+.1f} MB over 600 to 1,000  {linear}"
+    )
