@@ -177,9 +177,7 @@ def main() -> None:
     error = median(abs(outcome.error) for outcome in everything)
     print(f"\nMedian absolute error of {len(everything)} searches: {error:.1%}", flush=True)
     probes = probes_in_the_demo()
-    print(
-        f"Probes in the demo's {len(probes)} launches: median {median(probes):g}, most {max(probes)}"
-    )
+    print(f"Probes in {len(probes)} demo launches: median {median(probes):g}, most {max(probes)}")
     if error > TOLERANCE or median(probes) > MOST_PROBES:
         sys.exit("The median search misses its target.")
 

@@ -79,6 +79,10 @@ def _likelihood(distances: Floats, reading: Reading, step: float) -> Floats:
     """Of this reading, for each bend (rows) and each log distance to the capacity (columns)."""
     expected = np.exp(_BENDS)[:, None] * step
     noise = probe_noise(reading.judged)
+    if not reading.stable and max(reading.strain.values()) < 1:
+        # A queue that seemed to grow, yet broke no limit, may only have had a slow spell.
+        noise *= 2.5
+    sharpness = 1.2 / noise
     if reading.burst:
         # It measured neither a full server's throughput nor a steady state's latency.
         expected = np.full_like(expected, max(step, -0.5) / 2)
@@ -87,6 +91,6 @@ def _likelihood(distances: Floats, reading: Reading, step: float) -> Floats:
     # Heavy tails, so that one disturbed probe is outvoted and not averaged in.
     likelihood = (1 + ((distances - expected) / spread) ** 2 / 6) ** -3.5 / spread
     offered = 0.0 if reading.stable else math.log(reading.rate / reading.served)
-    past = (distances - offered) / probe_noise(reading.judged)
-    on_its_side = 1 / (1 + np.exp(np.clip(-1.2 * past if reading.holds else 1.2 * past, -50, 50)))
+    wrong_side = (offered - distances if reading.holds else distances - offered) * sharpness
+    on_its_side = 1 / (1 + np.exp(np.clip(wrong_side, -50, 50)))
     return np.asarray(likelihood * (on_its_side + 1e-3))

@@ -77,7 +77,7 @@ def read_probe(
 
     latency = _median_latency(requests)
     burst = latency is None or bool(starts[-1] - starts[0] < FEWEST_LATENCIES * latency)
-    if abandoned and burst:
+    if abandoned and burst and ok.sum() < 0.3 * len(requests):
         # The few requests that had ended say little of latency, and less of throughput.
         latency = None
     opens, closes = steady(level, workload, slo).window
@@ -85,7 +85,7 @@ def read_probe(
     judged = (ends >= opens) & (ok | missed)
     count = int(judged.sum())
     attainment = 1 - float(missed[judged].mean()) if count else 0.0
-    growth = 0.0 if burst else _growth(starts, ends, opens, closes) / rate
+    growth = 0.0 if burst else _growth(starts, ends, opens, closes, rate)
     # At the very edge of saturation a queue still wanders, by about the root of its arrivals.
     stable = not abandoned and not burst and growth <= min(2 / math.sqrt(len(requests)), 0.2)
 
@@ -138,12 +138,21 @@ def _median_latency(requests: list[Request]) -> float | None:
     return float(np.median(latencies)) if latencies else None
 
 
-def _growth(starts: Floats, ends: Floats, opens: float, closes: float) -> float:
-    """How fast requests piled up in the server over the window, in requests a second."""
+def _growth(starts: Floats, ends: Floats, opens: float, closes: float, rate: float) -> float:
+    """The share of the arrivals that piled up in the server over the window."""
     times = np.linspace(opens, closes, 200)
     in_flight = np.searchsorted(starts, times) - np.searchsorted(np.sort(ends), times)
-    centred = times - times.mean()
-    return float(centred @ in_flight / (centred @ centred))
+    piled = _slope(times, in_flight.astype(float)) / rate
+    inside = (ends >= opens) & (ends <= closes)
+    if inside.sum() < 10:
+        return piled
+    # A late clump of arrivals also fills a healthy server, but only a queue makes them slower.
+    return min(piled, _slope(starts[inside], (ends - starts)[inside]))
+
+
+def _slope(x: Floats, y: Floats) -> float:
+    centred = x - x.mean()
+    return float(centred @ y / (centred @ centred or 1.0))
 
 
 def _luck(
