@@ -10,7 +10,7 @@ VLLM := .venv-vllm/.ready
 WITH_VLLM := PATH="$$PATH:$(CURDIR)/.venv-vllm/bin"
 endif
 
-.PHONY: study demo test test-slow test-real soak soak-real lint format bench
+.PHONY: study demo test test-slow test-real test-long soak soak-real lint format bench bench-overhead
 
 study: $(READY) $(VLLM)
 	$(WITH_VLLM) $(BIN)/python -m optiserve study studies/smollm2.yaml
@@ -25,7 +25,10 @@ test-slow: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-real: $(READY) $(VLLM)
-	$(WITH_VLLM) $(BIN)/pytest -m real
+	$(WITH_VLLM) $(BIN)/pytest -m 'real and not long'
+
+test-long: $(READY) $(VLLM)
+	$(WITH_VLLM) $(BIN)/pytest -s -m long
 
 soak: $(READY)
 	$(BIN)/python -m tests.soak
@@ -45,6 +48,9 @@ format: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.search "$(DATA)"
+
+bench-overhead: $(READY) $(VLLM)
+	$(WITH_VLLM) $(BIN)/python -m benchmarks.overhead
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "optiserve needs Python 3.11 or later. Name one: make PYTHON=python3.12")'

@@ -91,6 +91,7 @@ def cache_hits(url):
     return sum(sample.value for sample in families["vllm:prefix_cache_hits"].samples)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("engine", ["guidellm", "vllm"])
 def test_fault_13_on_real_vllm_and_agreement_with_the_tool(engine, server, vllm, standin):
     url, folder = server

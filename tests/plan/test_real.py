@@ -70,6 +70,7 @@ STATES = TINY | {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("config", "dtype"), [(WINDOWS, "float32"), (STATES, "auto")])
 def test_mixed_layers_are_counted_as_vllm_counts_them(tmp_path, config, dtype):
     model = folder(tmp_path, config)

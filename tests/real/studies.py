@@ -1,0 +1,36 @@
+"""Studies on real vLLM that two CPU cores get through."""
+
+from pathlib import Path
+
+from optiserve.store.stored import read_run
+from tests.studies import latest, merged, run_program, write_study
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVER = {"model": MODEL, "max-model-len": 1024, "dtype": "float32", "enforce-eager": True}
+
+
+def real_study(folder, **sections):
+    base = {
+        "experiment": {"name": "real", "output_dir": str(Path(folder) / "runs"), "seed": 1},
+        "server": SERVER,
+        "workload": {
+            "prompt_tokens": 32,
+            "output_tokens": 8,
+            "requests": 8,
+            "load": {"concurrency": 4},
+        },
+        "slo": {"ttft": "60s", "tpot": "10s"},
+        "tune": {"max-num-seqs": {"values": [2]}},
+        "benchmark": {"repeats": 1},
+        "analysis": {"finalist_validation": False},
+    }
+    return merged(base, sections)
+
+
+def run_real(folder, study, timeout=1500):
+    """Through the command line, as a user would."""
+    Path(folder).mkdir(exist_ok=True)
+    done = run_program("study", write_study(folder, study), timeout=timeout)
+    print(done.stderr, done.stdout)
+    assert done.returncode == 0
+    return read_run(latest(study))

@@ -1,0 +1,111 @@
+"""Checks on real vLLM that take many minutes, or whose timings need an idle machine."""
+
+import os
+import shlex
+import socket
+import time
+
+import httpx
+import pytest
+
+from optiserve.engines.vllm.environment import SILENT
+from optiserve.load.process import Process
+from optiserve.measure.quality import check_output
+from optiserve.records.failure import FailureKind
+from tests.network_trace import outside, traced_addresses
+from tests.real.studies import MODEL, SERVER, real_study, run_real
+from tests.studies import optiserve, result_of, run_program, write_study
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(2400)]
+
+LENGTHS = {"prompt_tokens": 32, "output_tokens": 8}
+SLO = {"ttft": "1500ms", "tpot": "400ms"}
+
+
+def test_a_study_on_real_vllm_reaches_only_loopback(tmp_path):
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    study = real_study(tmp_path, baseline={"enabled": False})
+    addresses = traced_addresses(optiserve("study", write_study(tmp_path, study)), tmp_path, 900)
+    print({address: len(calls) for address, calls in addresses.items()})
+    assert result_of(study)["trials"][0]["state"] == "complete"
+    assert outside(addresses) == {}
+
+
+def test_the_four_line_study_and_its_capacity_under_an_independent_load(tmp_path):
+    budget = 900
+    study = {
+        "experiment": {"name": "real", "output_dir": str(tmp_path / "runs")},
+        "server": SERVER,
+        "workload": LENGTHS,
+        "slo": SLO,
+        "tune": "auto",
+        "optimization": {"budget": budget},
+    }
+    run = run_real(tmp_path, study)
+    assert run.state.seconds < 1.1 * budget
+    (capacity,) = run.baseline.capacity.values()
+
+    attainment = {}
+    for factor in (0.85, 1.5):
+        workload = {**LENGTHS, "requests": 200, "load": {"rate": factor * capacity}}
+        fixed = real_study(tmp_path / str(factor), workload=workload, slo=SLO, tune=None)
+        run_program("study", write_study(tmp_path, fixed), timeout=900)
+        baseline = result_of(fixed)["baseline"]
+        attainment[factor] = baseline["state"], baseline["reason"]
+    print(capacity, attainment)
+    assert attainment[0.85][0] == "complete"
+    assert attainment[1.5][1].startswith(FailureKind.MISSED_SLO.replace("_", " "))
+
+
+@pytest.fixture(scope="module")
+def checked(tmp_path_factory):
+    """`safetensors` is what `auto` loads, so that finalist is the baseline under another name."""
+    folder = tmp_path_factory.mktemp("quality")
+    prompts = ["The capital of France is", "def add(a, b):", "Water boils at", "One, two, three,"]
+    study = real_study(
+        folder,
+        server={"max-model-len": 512},
+        env={"VLLM_CPU_KVCACHE_SPACE": "1"},
+        tune={"load-format": {"values": ["safetensors", "dummy"]}},
+        quality={"prompts": prompts, "max_tokens": 12},
+        analysis={"finalist_validation": {"rounds": 1}, "drift_threshold": 10},
+    )
+    return run_real(folder, study)
+
+
+def test_the_output_check_passes_the_same_weights_and_fails_random_ones(checked):
+    launches = {r.candidate.params.get("load-format"): [r] for r in checked.reruns}
+    same, damaged = (check_output(launches[None], launches[n]) for n in ("safetensors", "dummy"))
+    print(same, damaged, sep="\n")
+    assert same.passed
+    assert not damaged.passed
+    verdict = checked.state.verdict
+    assert verdict.winner != launches["dummy"][0].number
+    assert any("failed the output check" in note for note in verdict.notes)
+
+
+@pytest.mark.parametrize("form", ["command", "vllm-config"])
+def test_an_export_starts_a_server_with_its_trials_settings(checked, form, tmp_path):
+    done = run_program("export", checked.layout.folder, "--format", form, "--trial", 1)
+    assert done.returncode == 0, done.stderr
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    line = done.stdout.strip()
+    if form == "vllm-config":
+        (tmp_path / "vllm.yaml").write_text(done.stdout)
+        line = f"VLLM_CPU_KVCACHE_SPACE=1 vllm serve --config {shlex.quote(str(tmp_path / 'vllm.yaml'))}"
+    loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    command = ["sh", "-c", f"{line} --host 127.0.0.1 --port {port}"]
+    log = []
+    with Process(command, {**os.environ, **SILENT, **loopback}, log.append) as server:
+        while True:
+            assert server.poll() is None, server.tail()
+            try:
+                models = httpx.get(f"http://127.0.0.1:{port}/v1/models", trust_env=False).json()
+                break
+            except httpx.TransportError:
+                time.sleep(1)
+    assert models["data"][0]["max_model_len"] == 512
+    assert any("'load_format': 'safetensors'" in entry for entry in log)
