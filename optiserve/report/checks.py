@@ -99,7 +99,7 @@ def unreached_limits(stored: StoredRun, side: Side) -> Iterator[Finding]:
         yield Finding(
             "unreached_limit",
             f"The load never reached the limit set by {listing(list(slack))}",
-            f"In {side.name}, {'; '.join(dict.fromkeys(slack.values()))}.",
+            f"In {side.phrase}, {'; '.join(dict.fromkeys(slack.values()))}.",
             "Higher values cannot help at this load. Search lower ones only, "
             "or test the load that you expect at the peak.",
         )

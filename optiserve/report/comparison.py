@@ -23,7 +23,12 @@ class Side:
 
     @property
     def name(self) -> str:
-        return "baseline" if self.result.trial.is_baseline else f"trial {self.result.number}"
+        return str(self.result.trial)
+
+    @property
+    def phrase(self) -> str:
+        """Its name inside a sentence."""
+        return "the baseline" if self.result.trial.is_baseline else self.name
 
     @property
     def gpus(self) -> int:

@@ -55,6 +55,7 @@ def history(run: Run) -> go.Figure:
             showlegend=False,
         )
     _add_trials(figure, run, [(r, r.number, r.values[0]) for r in scored])
+    figure.update_yaxes(rangemode="nonnegative")
     return figure.update_xaxes(tickformat="d", dtick=1 if len(run.stored.searched) < 10 else None)
 
 
@@ -220,13 +221,7 @@ def _figure(run: Run, x: str, y: str) -> go.Figure:
             "template": "none",
             "xaxis": {**axis, "title": {"text": _text(x), "standoff": 8, "font_size": 12}},
             "yaxis": {**axis, "title": {"text": _text(y), "standoff": 8, "font_size": 12}},
-            "legend": {
-                "orientation": "h",
-                "xref": "container",
-                "x": 0,
-                "y": 1.05,
-                "yanchor": "bottom",
-            },
+            "legend": {"orientation": "h", "x": 0, "y": 1.05, "yanchor": "bottom"},
             "margin": {"l": 10, "r": 12, "t": 36, "b": 10},
             "showlegend": True,
         }

@@ -187,7 +187,7 @@ def _basis(comparison: Comparison, shown: Sequence[Side], searched: bool) -> str
         sentences.append("Each ran at its own capacity, so the latencies are at unlike loads.")
     for side in comparison.sides:
         if failure := next((launch.failure for launch in side.launches if launch.failure), None):
-            sentences.append(f"{side.name.capitalize()}: {failure}.")
+            sentences.append(f"{side.phrase.capitalize()}: {failure}.")
     return " ".join(sentences)
 
 

@@ -24,7 +24,7 @@ _LESS_WORK = (
 
 def find_wall(stored: StoredRun, side: Side, run: str) -> Finding | None:
     """None for a configuration that served nothing, unless it was memory that stopped it."""
-    who = "The baseline" if side.result.trial.is_baseline else side.name.capitalize()
+    who = side.phrase.capitalize()
     where = f" in {run}" if len(stored.config.benchmark.runs) > 1 else ""
     failure = side.result.failure
     if failure and failure.kind in (FailureKind.OUT_OF_MEMORY, FailureKind.CANNOT_FIT):

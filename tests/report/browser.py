@@ -63,7 +63,7 @@ def check_page(path, literal=()):
             assert words in text
         assert page.locator("main img, main a, main iframe, main b").count() == 0
         page.set_viewport_size(PHONE)
-        page.wait_for_function("document.documentElement.scrollWidth <= innerWidth", timeout=30_000)
+        _eventually(page, "document.documentElement.scrollWidth <= innerWidth")
         assert seen.errors == []
         assert seen.requests == []
     return text
@@ -94,7 +94,7 @@ def _check_sorting(page):
 
 def _check_copying(page):
     page.locator("#copy").click()
-    copied = page.wait_for_function("navigator.clipboard.readText()").json_value()
+    copied = _eventually(page, "navigator.clipboard.readText()")
     assert copied == page.locator("#command").text_content()
     assert "vllm serve " in copied
 
@@ -105,5 +105,14 @@ def _check_colours(page):
     back = "getComputedStyle(document.body).backgroundColor"
     light_tick, light_back = page.evaluate(tick), page.evaluate(back)
     page.emulate_media(color_scheme="dark")
-    page.wait_for_function(f"light => {tick} != light", arg=light_tick)
+    _eventually(page, f"{tick} != '{light_tick}'")
     assert page.evaluate(back) != light_back
+
+
+def _eventually(page, expression):
+    """Playwright's own wait calls `eval`, which the page's content policy forbids."""
+    for _ in range(300):
+        if value := page.evaluate(expression):
+            return value
+        page.wait_for_timeout(100)
+    raise AssertionError(f"never true: {expression}")

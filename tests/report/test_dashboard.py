@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import re
 import signal
 import socket
@@ -39,7 +40,9 @@ def serving(folder, storage=None):
 @pytest.mark.slow
 def test_the_program_serves_trials_and_artifacts_on_loopback(copied):
     argv = studies.optiserve("dashboard", copied.layout.folder, "--port", 0)
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as program:
+    # A shell's background job, which pytest may be, passes on a SIGINT that is ignored.
+    hears = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, preexec_fn=hears) as program:
         try:
             url = re.search(r"http://\S+", program.stdout.readline())[0]
             study = api(url).json()
@@ -57,9 +60,10 @@ def test_the_program_serves_trials_and_artifacts_on_loopback(copied):
             written = (copied.folder_of(copied.searched[3]) / "server.log").read_text()
             assert api(url, path).text == written
             assert "Optuna Dashboard" in api(url, "/dashboard").text
-        finally:
             program.send_signal(signal.SIGINT)
-    assert program.returncode == 130
+            assert program.wait(60) == 130
+        finally:
+            program.kill()
 
 
 def test_it_serves_a_study_that_is_still_running(tmp_path):
