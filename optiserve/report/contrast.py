@@ -28,6 +28,8 @@ class Contrast:
     """No two of `values` lie further apart than this."""
     values: list[str]
     """Those that the trials tell apart from changes in other settings."""
+    wins: list[tuple[str, str]]
+    """Each pair of values whose first is surely the better."""
     trials: int
     matched: bool
     """Whether it rests on trials that differ in nothing else."""
@@ -103,6 +105,7 @@ class Judge:
             low=_ratio(size - margin),
             high=_ratio(high),
             values=[values[index] for index in sorted({i for pair in pairs for i in pair})],
+            wins=[(values[a], values[b]) for gap, doubt, a, b in found if gap > doubt],
             trials=len(scores),
             matched=bool(groups),
         )

@@ -36,6 +36,8 @@ class SettingEffect:
     contrast: Contrast | None = None
     fatal: str | None = None
     """A value with which no trial held, and why."""
+    helped: frozenset[int] = frozenset()
+    """The trials whose value of it is surely better than the baseline's."""
 
 
 def setting_effects(stored: StoredRun) -> list[SettingEffect]:
@@ -92,11 +94,17 @@ class _Trials:
         mixed = [g for g, held in zip(groups.values(), scored, strict=True) if held and held != g]
         fatal = self._fatal(name, mixed)
         if fatal or (contrast and _is_real(contrast)):
-            return SettingEffect(name, "mattered", contrast, fatal)
+            return SettingEffect(name, "mattered", contrast, fatal, self._helped(name, contrast))
         covered = contrast and set(contrast.values) == {levels[row] for row in rows}
         if contrast and covered and contrast.high < LARGEST_NON_EFFECT and not mixed:
             return SettingEffect(name, "no_effect", contrast)
         return SettingEffect(name, "undecided", contrast)
+
+    def _helped(self, name: str, contrast: Contrast | None) -> frozenset[int]:
+        trials = [(self._results[row].trial, level) for row, level in self._levels[name].items()]
+        default = next((level for trial, level in trials if trial.is_baseline), None)
+        wins = contrast.wins if contrast else []
+        return frozenset(trial.number for trial, level in trials if (level, default) in wins)
 
     def _fatal(self, name: str, mixed: list[list[int]]) -> str | None:
         """A value that never held, where a trial that differs in nothing else did."""
@@ -124,6 +132,8 @@ def _column(
         given = {**stored.config.server, **stored.config.env}
         value = (given | result.candidate.params | result.candidate.env).get(name)
         value = stored.state.effective.get(name) if value is None else value
+        if value is None and name == "block-size" and result.server:
+            value = result.server.block_size
         index = dimension.index(value)
         column.append(value if index is None else dimension.value(index))
 

@@ -64,14 +64,19 @@ def changes(stored: StoredRun, side: Side) -> list[Change]:
     """Its tuned values, but for those that the baseline has too."""
     config, candidate = stored.config, side.result.candidate
     given = {**config.server, **config.env}
-    effects = {effect.name: effect.verdict for effect in setting_effects(stored)}
+    # A setting may have mattered between two other values, and not in this change.
+    effects: dict[str, Effect] = {
+        effect.name: effect.verdict
+        for effect in setting_effects(stored)
+        if effect.verdict != "mattered" or side.result.number in effect.helped
+    }
     found = []
     for name, value in {**candidate.params, **candidate.env}.items():
         default = stored.state.effective.get(name) if given.get(name) is None else None
         before = given.get(name) if default is None else default
         if setting(before) != setting(default if value is None else value):
             shown = setting(before), setting(value)
-            found.append(Change(name, *shown, default is not None, effects[name]))
+            found.append(Change(name, *shown, default is not None, effects.get(name, "undecided")))
     return sorted(found, key=lambda change: change.effect != "mattered")
 
 

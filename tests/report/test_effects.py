@@ -32,7 +32,7 @@ def effects(points, truth, *, noise=0.01, seed=0, tune=SPACE, objective="request
         launch = score * math.exp(rng.gauss(0, noise))
         scores = [launch * math.exp(rng.gauss(0, noise)) for _ in range(3)]
         results.append(TrialResult(trial, values=[sum(scores) / 3], scores=scores))
-    state = RunState("made", "simulated", objective, seed)
+    state = RunState("made", "simulated", objective, seed, effective=dict.fromkeys(tune, 2))
     stored = StoredRun(Layout(Path()), state, results, [], [], len(results))
     vars(stored)["config"] = parse_config(
         {
@@ -62,6 +62,14 @@ def test_a_grid_parts_what_mattered_from_what_did_not():
 def test_the_interval_holds_the_true_effect():
     contrast = effects(GRID, lambda p: 1.1 ** p["a"])["a"].contrast
     assert 0.17 < contrast.low < 0.21 < contrast.high < 0.25
+
+
+def test_only_a_change_that_gained_on_the_baseline_helped():
+    """Trial 1 is the baseline, at the default of 2. The setting matters because 1 is bad."""
+    for top, helped in ((2, set()), (3, set(range(20, 29)))):
+        scores = {None: 2, 1: 1, 2: 2, 3: top}
+        effect = effects([{}, *GRID], lambda p, scores=scores: scores[p.get("a")])["a"]
+        assert (effect.verdict, effect.helped) == ("mattered", helped)
 
 
 def test_less_is_better_for_a_latency():

@@ -67,6 +67,7 @@ def test_a_p99_from_few_requests_gets_a_warning(finished, tmp_path):
     assert "A p99 from" not in text_of(many, "comparison")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sections", "expected"),
     [
