@@ -28,7 +28,7 @@ def dashboard_server(
 ) -> Iterator[tuple[WSGIServer, str]]:
     """A bound server that is yet to be run, and the address of the run's page on it."""
     try:
-        import optuna_dashboard
+        import optuna_dashboard  # type: ignore[import-untyped]
     except ImportError:
         raise InputError(
             "optuna-dashboard is not installed.\n"

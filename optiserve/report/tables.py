@@ -117,11 +117,11 @@ def trials_table(stored: StoredRun, comparison: Comparison) -> Table:
 
     rows = []
     for result in stored.searched:
-        values = result.values or [None] * len(config.objectives)
+        values: Sequence[float | None] = result.values or [None for _ in config.objectives]
         cells = [Cell(str(result.number), result.number, "number"), _state(result)]
         cells += [*map(_number, values), *(_setting(stored, result, name) for name in tuned)]
         for metrics in map(result.metrics.get, runs):
-            cells += [_number(metrics and read(metrics)) for _, _, read, _ in own]
+            cells += [_number(read(metrics) if metrics else None) for _, _, read, _ in own]
         cells += [Cell(duration(result.seconds), result.seconds, "number"), _reason(result)]
         is_chosen = comparison.chosen is not None and result is comparison.chosen.result
         rows.append(Row(cells, "chosen" if is_chosen else ""))
