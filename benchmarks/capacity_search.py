@@ -124,11 +124,13 @@ class Case:
         return Outcome(found.rate / truth - 1, probes, metrics.attainment >= self.slo.attainment)
 
 
-def probes_in_the_demo() -> list[int]:
-    """For each launch of a whole study, counting repeats that were withdrawn after a back-off."""
+def probes_in_a_study(seed: int) -> list[int]:
+    """For each launch of a short demo study, counting repeats withdrawn after a back-off."""
     study = yaml.safe_load((Path(__file__).parents[1] / "studies" / "demo.yaml").read_text())
     with tempfile.TemporaryDirectory() as folder:
-        study["experiment"]["output_dir"] = folder
+        study["experiment"] = {"output_dir": folder, "seed": seed}
+        study["optimization"]["trials"] = 8
+        study["analysis"] = {"finalist_validation": False}
         run = read_run(
             run_session(
                 parse_config(study),
@@ -138,7 +140,7 @@ def probes_in_the_demo() -> list[int]:
                 ),
             )
         )
-    launches = [result for result in (*run.searched, *run.reruns) if result.launched]
+    launches = [result for result in run.searched if result.launched]
     return [sum(repeat.kind == "probe" for repeat in result.repeats) for result in launches]
 
 
@@ -176,8 +178,11 @@ def main() -> None:
     show("all", everything)
     error = median(abs(outcome.error) for outcome in everything)
     print(f"\nMedian absolute error of {len(everything)} searches: {error:.1%}", flush=True)
-    probes = probes_in_the_demo()
-    print(f"Probes in {len(probes)} demo launches: median {median(probes):g}, most {max(probes)}")
+    # A study's trials share their seeds, and so their luck: one study is only one sample.
+    studies = [probes_in_a_study(seed) for seed in range(1, 7)]
+    probes = [count for study in studies for count in study]
+    each = ", ".join(f"{median(study):g}" for study in studies)
+    print(f"Probes a trial in whole studies: median {median(probes):g} (by study: {each})")
     if error > TOLERANCE or median(probes) > MOST_PROBES:
         sys.exit("The median search misses its target.")
 

@@ -31,6 +31,11 @@ class Probe:
     give_up: Backlog | None = None
 
 
+def _stride(probes: int) -> float:
+    """Until the capacity is bracketed, each further probe on one side earns a longer stride."""
+    return 1 + min(0.012 * 2.5**probes, 3.0)
+
+
 class LoadSearch:
     """Ask `next` for a probe and `tell` its measurement, until `next` gives None.
 
@@ -63,12 +68,14 @@ class LoadSearch:
             # It was abandoned almost at once, and says only that the start was too high.
             return self._burst()
         rate = self._estimate.rate
-        # Until the capacity is bracketed, each further probe earns a longer stride.
-        stride = 1 + min(0.01 * 2.5 ** len(self._readings), 3.0)
         if not self._held():
-            rate = min(rate, min(reading.served for reading in self._readings) / stride)
-        elif not self._strained():
-            rate = max(rate, max(reading.rate for reading in self._readings) * stride)
+            lowest = min(reading.served for reading in self._readings)
+            rate = min(rate, lowest / _stride(len(self._readings)))
+        elif not self._saw_edge():
+            held = [reading.rate for reading in self._readings if reading.holds]
+            failed = (r.rate for r in self._readings if not r.holds and r.rate > max(held))
+            halfway = math.sqrt(max(held) * min(failed, default=math.inf))
+            rate = max(rate, min(max(held) * _stride(len(held)), halfway))
         requests = self._size(rate, precise=self._estimate.error < 0.2)
         return Probe(rate, requests, self._backlog(rate, requests))
 
@@ -88,7 +95,7 @@ class LoadSearch:
         if self._estimate is None or not self._held():
             return None
         noise = probe_noise(self._size(self._estimate.rate))
-        margin = min(noise, WIDEST_MARGIN)
+        margin = min(1.4 * noise, WIDEST_MARGIN)
         margin += (2**self._back_offs - 1) * max(noise, 0.025)
         rate = self._estimate.rate * math.exp(-margin)
         return Probe(rate, self._size(rate))
@@ -144,9 +151,18 @@ class LoadSearch:
     def _held(self) -> bool:
         return any(reading.holds for reading in self._readings)
 
-    def _strained(self) -> bool:
-        """Whether any probe has missed, or come near a limit."""
-        return any(not r.holds or max(r.strain.values()) > 0.7 for r in self._readings)
+    def _saw_edge(self) -> bool:
+        """Whether requests began to miss near the estimate.
+
+        Coming close to a limit is not enough: a token budget can hold TPOT just under it for long.
+        """
+        assert self._estimate is not None
+        reach = self._estimate.rate * (1.08 + 2 * probe_noise(self._size(self._estimate.rate)))
+        late = (sum(r.misses.values()) > r.misses["errors"] for r in self._readings)
+        return any(
+            (some_late or not reading.holds) and not reading.burst and reading.served < reach
+            for reading, some_late in zip(self._readings, late, strict=True)
+        )
 
     def _settled(self) -> bool:
         """Whether the estimate is as sharp as one probe at it, and a probe near it has held."""
@@ -156,7 +172,7 @@ class LoadSearch:
         # The longer a search has run, the less another probe is worth.
         enough = max(0.7, 0.25 * len(self._readings)) * noise
         return (
-            near and self._strained() and len(self._readings) > 1 and self._estimate.error < enough
+            near and self._saw_edge() and len(self._readings) > 1 and self._estimate.error < enough
         )
 
     def _hopeless(self) -> bool:
