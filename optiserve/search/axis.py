@@ -81,10 +81,10 @@ class Axis:
         """The index that owns each position in [0, 1], in equal shares of the axis's scale."""
         positions = np.clip(positions, 0.0, 1.0)
         if not self.log:
-            return np.minimum((positions * self.size).astype(np.int64), self.size - 1)
+            return np.asarray(positions * self.size, dtype=np.int64).clip(max=self.size - 1)
         if self.size <= _LISTED:
             edges = (self._log_positions[1:] + self._log_positions[:-1]) / 2
-            return np.searchsorted(edges, positions)
+            return np.asarray(np.searchsorted(edges, positions))
         low, high = self.number(0), self.number(self.size - 1)
         return np.array([self._above(low * (high / low) ** p) for p in positions])
 

@@ -54,16 +54,18 @@ class Kernels:
     Each row of `z` is one kernel's hyperparameters, standard normal under their prior.
     """
 
-    def __init__(self, z: np.ndarray, ordered: np.ndarray, priors: int) -> None:
+    def __init__(self, z: np.ndarray, ordered: np.ndarray, sample: Sample) -> None:
+        # Broad trends first. As trials add up, expect finer detail, or a wrong trend is never left.
+        detail = 2 ** min(max((len(sample.y) - 4) / 6, 0), 1)
         self.ordered = ordered
         relevance = np.exp(_RELEVANCE_SPREAD * z[:, _SHARED:])
         self.relevance = relevance / relevance.sum(axis=1, keepdims=True)
-        size = np.exp(z[:, 0]) * (_UNEXPLAINED if priors else 1.0)
+        size = np.exp(z[:, 0]) * (_UNEXPLAINED if sample.hints.size else 1.0)
         share = 1 / (1 + (1 / _ADDITIVE_SHARE - 1) * np.exp(-z[:, 1]))
         slopes = self.relevance * (1.4 * size * share)[:, None]
-        self.effects = np.hstack([slopes, slopes * _BEND * np.exp(1.3 * z[:, 4:5])])
+        self.effects = np.hstack([slopes, slopes * detail * _BEND * np.exp(1.3 * z[:, 4:5])])
         self.joint = 2 * size * (1 - share)
-        self.length = np.exp(0.5 * z[:, 2])
+        self.length = np.exp(0.5 * z[:, 2]) / detail**0.75
         self.roughness = size * (_ROUGHNESS * np.exp(0.7 * z[:, 3])) ** 2
 
     def covariance(self, pairs: "Pairs") -> np.ndarray:
@@ -71,7 +73,7 @@ class Kernels:
         r = np.sqrt((self.relevance * (5 / self.length**2)[:, None]) @ pairs.distances)
         joint = (1 + r + r * r / 3) * np.exp(-r) * self.joint[:, None]
         total = joint + self.effects @ pairs.effects + pairs.common
-        return total.reshape(-1, *pairs.shape)
+        return np.asarray(total).reshape(-1, *pairs.shape)
 
 
 class Pairs:
@@ -156,7 +158,7 @@ class GaussianProcess:
             self._walk(sample, steps, rng)
         # On a large sample the kernels agree, so a few will do.
         kept = max(2, len(self._z) * _MOST_FITTED**2 // max(count, _MOST_FITTED) ** 2)
-        return Kernels(self._z[:kept], self._ordered, sample.hints.shape[1])
+        return Kernels(self._z[:kept], self._ordered, sample)
 
     def _walk(self, sample: Sample, steps: int, rng: np.random.Generator) -> None:
         """Crank-Nicolson proposals keep the prior, so the likelihood alone accepts them."""
@@ -172,7 +174,7 @@ class GaussianProcess:
 
     def _log_likelihood(self, z: np.ndarray, pairs: Pairs, sample: Sample) -> np.ndarray:
         count = len(sample.y)
-        kernels = Kernels(z, self._ordered, sample.hints.shape[1])
+        kernels = Kernels(z, self._ordered, sample)
         # Bordered by the targets, the factor's last row is their whitened form: no solve needed.
         bordered = np.full((len(z), count + 1, count + 1), 1e12)
         bordered[:, :count, :count] = _noisy(kernels, pairs, sample.noise)

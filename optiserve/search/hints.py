@@ -109,7 +109,7 @@ class _Run:
 
     def at(self, points: Sequence[Point | None], x: np.ndarray) -> np.ndarray:
         guesses: np.ndarray = self._model.mean(self._places(np.nan_to_num(x, nan=0.5))).mean(axis=0)
-        return (guesses - self._centre) / self._spread
+        return np.asarray((guesses - self._centre) / self._spread)
 
     def _places(self, x: np.ndarray) -> Places:
         return Places(x[:, self._shared], x[:, :0])

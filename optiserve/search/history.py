@@ -105,7 +105,7 @@ def utility(values: np.ndarray, maximize: bool) -> np.ndarray:
     """
     largest = float(np.abs(values).max(initial=0.0)) or 1.0
     if (values < 0).any():
-        scaled = values / largest
+        scaled: np.ndarray = values / largest
     else:
         least = float(values[values > 0].min(initial=largest))
         scaled = np.log(np.where(values > 0, values, min(least, largest * _FLOOR)))

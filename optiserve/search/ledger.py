@@ -50,6 +50,7 @@ class Ledger:
 
     def open(self, candidate: Candidate, point: Point | None, refusal: str | None = None) -> Trial:
         """Give the candidate the next number. `point` is None for the baseline."""
+        params: Mapping[str, CategoricalChoiceType]
         if point is None:
             params = {p.axis.name: p.baseline for p in self._parameters if p.baseline is not None}
         else:
@@ -58,7 +59,7 @@ class Ledger:
         if refusal is not None:
             attributes["refusal"] = refusal
         # One write holds the whole candidate, so a kill cannot leave half of one.
-        self._study.enqueue_trial(params, attributes)
+        self._study.enqueue_trial(dict(params), attributes)
         number = self._ask(params).number
         self.count = number + 1
         return Trial(number, candidate)

@@ -105,11 +105,9 @@ class Search:
             while self._ledger.count < number:
                 self._ledger.skip()
             result = stored[number]
-            refusal = result.failure if _was_refused(result) else None
-            self._ledger.open(
-                result.candidate, self._point(result.trial), refusal and refusal.message
-            )
-            self._enter(result.trial, launched=refusal is None)
+            reason = _refusal(result)
+            self._ledger.open(result.candidate, self._point(result.trial), reason)
+            self._enter(result.trial, launched=reason is None)
             self.tell(result)
         return unfinished
 
@@ -271,9 +269,11 @@ class Search:
         return json.dumps([settings, self._config.environment(candidate)], sort_keys=True)
 
 
-def _was_refused(result: TrialResult) -> bool:
+def _refusal(result: TrialResult) -> str | None:
     failure = result.failure
-    return not result.launched and failure is not None and failure.kind is FailureKind.CANNOT_FIT
+    if result.launched or failure is None or failure.kind is not FailureKind.CANNOT_FIT:
+        return None
+    return failure.message
 
 
 def _unsigned(seed: int | None) -> int | None:

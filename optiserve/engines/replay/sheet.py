@@ -144,8 +144,8 @@ def _split(text: str, separator: str) -> list[Line]:
 
 
 def _cell(text: str) -> str:
-    """Without padding, or the quoting that keeps a spreadsheet from computing it."""
-    text = unicodedata.normalize("NFC", text).strip()
+    """Without padding, colour codes, or the quoting that keeps a spreadsheet from computing it."""
+    text = re.sub(r"\0|\x1b\[[\d;]*m", "", unicodedata.normalize("NFKC", text)).strip()
     return re.sub(r"""^'(?=[-=+@\d])|^="(.*)"$""", lambda match: match[1] or "", text)
 
 

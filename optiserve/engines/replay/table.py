@@ -47,6 +47,9 @@ def read_table(
 
     lines, notices = _without_footer(sheet, list(columns.values()))
     values = {name: _values(sheet, column, lines) for name, column in columns.items()}
+    notices += [
+        notice for column in columns.values() if (notice := _stray_text(sheet, column, lines))
+    ]
     scores = _scores(sheet, scored, lines)
     groups: dict[str, list[Row]] = {}
     for index, fate in _fates(sheet, lines):
@@ -112,6 +115,20 @@ def _values(sheet: Sheet, column: int, lines: list[Line]) -> list[FlagValue]:
         _word(line.cells[column]) if number is None else number
         for line, number in zip(lines, numbers, strict=True)
     ]
+
+
+def _stray_text(sheet: Sheet, column: int, lines: list[Line]) -> str | None:
+    """A word among numbers may be a value such as `auto`, or a slip that costs their order."""
+    numbers = sheet.numbers(column, lines)
+    words = [
+        line for line, n in zip(lines, numbers, strict=True) if n is None and line.cells[column]
+    ]
+    if not words or all(number is None for number in numbers):
+        return None
+    return (
+        f"{sheet.path}:{words[0].number}: {words[0].cells[column]!r} is not a number, so the "
+        f"values of {sheet.header[column]} are searched as unordered choices."
+    )
 
 
 def _word(text: str) -> FlagValue:

@@ -69,3 +69,8 @@ def test_a_warm_start_needs_only_some_of_the_columns(tmp_path):
     assert read(tmp_path, PLAIN, ["tokens", "other"], overlap=True).params == ["tokens"]
     with pytest.raises(InputError, match="at least one setting in common"):
         read(tmp_path, PLAIN, ["other"], overlap=True)
+
+
+def test_a_word_among_numbers_is_pointed_out(tmp_path):
+    (notice,) = read(tmp_path, PLAIN.replace("0.85", "#DIV/0!")).notices
+    assert "table.csv:3: '#DIV/0!' is not a number" in notice
