@@ -7,6 +7,7 @@ from statistics import fmean
 
 from optiserve.config.study import StudyConfig
 from optiserve.measure.drift import find_drift
+from optiserve.measure.figures import unit
 from optiserve.measure.gain import Gain, gains
 from optiserve.measure.quality import check_output
 from optiserve.records.failure import FailureKind
@@ -45,11 +46,16 @@ def decide(
     if winner is not None and lossy.get(winner):
         check = check_output(_baseline_launches(reruns), _launches(reruns, winner))
         changed = ", ".join(lossy[winner])
+        remedy = "Set quality.prompts or quality.command to check it."
+        if config.quality.prompts or config.quality.command:
+            remedy = (
+                "The check is made in a finalist's reruns on vLLM, "
+                "and quality.prompts needs a baseline that is rerun too."
+            )
         notes.append(
             f"Trial {winner} changes {changed} and passed the output check: {check.evidence}."
             if check
-            else f"Accuracy was not tested, and trial {winner} changes {changed}. "
-            "Set quality.prompts or quality.command to check it."
+            else f"Accuracy was not tested, and trial {winner} changes {changed}. {remedy}"
         )
     if drifts := find_drift(searched, reruns, config.analysis.drift_threshold):
         notes.append(
@@ -107,6 +113,14 @@ def _from_reruns(
     else:
         best = gains(_scores(control), held, config.objectives[0].maximize, len(numbers))[0]
         verdict = _from_gain(config, best, baseline.number)
+        # A baseline on the edge of a limit may be kept, but not one that broke under the load.
+        broken = next((r for r in control if r.state == "pruned" and not _missed_limit(r)), None)
+        if broken and verdict.winner == baseline.number:
+            summary = (
+                f"Inconclusive: trial {best.finalist} scored about as the baseline or worse, but "
+                f"it held in every round, and the baseline did not in round {broken.trial.round}."
+            )
+            verdict = Verdict("inconclusive", best.finalist, summary, best.estimate, best.interval)
     if _scores(control):
         notes += [f"Left out: {r.trial}, {r.failure}." for r in control if r.failure]
     return replace(verdict, notes=notes)
@@ -155,7 +169,12 @@ def _without_control(
 
 
 def _from_gain(config: StudyConfig, gain: Gain, baseline: int) -> Verdict:
-    effect = f"{gain.estimate:+.1%} on {config.objectives[0].label}"
+    objective = config.objectives[0]
+    effect = f"{gain.estimate:+.1%} on {objective.label}"
+    if not objective.maximize:
+        # "+200% on" a latency would read as three times slower.
+        change = f"{1 / (1 + gain.estimate):.3g} times the baseline's {objective.label}"
+        effect = f"{change}, a gain of {gain.estimate:+.1%}"
     if gain.interval is None:
         summary = (
             f"Inconclusive: trial {gain.finalist} measured {effect}, "
@@ -200,12 +219,20 @@ def _baseline_serves_all(config: StudyConfig, searched: Sequence[TrialResult]) -
     baseline = next((r for r in searched if r.trial.is_baseline and r.state == "complete"), None)
     if baseline is None or baseline.capacity or config.slo is None:
         return False
+    # A latency, or goodput for each GPU or watt, can still improve at a rate that is served whole.
+    if unit(config.objectives[0]) not in ("req/s", "tok/s"):
+        return False
     tops = [
         max(repeat.levels, key=lambda level: level.rate or 0.0)
         for repeat in baseline.repeats
         if repeat.kind == "scored"
     ]
     return all(level.rate and level.metrics.attainment >= 0.99 for level in tops)
+
+
+def _missed_limit(launch: TrialResult) -> bool:
+    limits = (FailureKind.MISSED_SLO, FailureKind.BROKE_CONSTRAINT)
+    return launch.failure is not None and launch.failure.kind in limits
 
 
 def _launches(reruns: Sequence[TrialResult], number: int) -> list[TrialResult]:

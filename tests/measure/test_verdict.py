@@ -132,3 +132,25 @@ def test_a_lossy_finalist_wins_only_if_its_output_holds(output, winner, said):
     verdict = verdict_of(rounds, lossy={1: ["kv-cache-dtype"]})
     assert verdict.winner == winner
     assert said in " ".join(verdict.notes)
+
+
+def test_a_baseline_that_broke_in_a_round_is_not_kept_over_a_finalist_that_held():
+    verdict = verdict_of({0: [10.0, CRASH], 1: [9.9, 10.0]})
+    assert (verdict.outcome, verdict.winner) == ("inconclusive", 1)
+    assert "the baseline did not in round 2" in verdict.summary
+    lost = Failure(FailureKind.WORKER_LOST, "its node is gone")
+    assert verdict_of({0: [10.0, lost], 1: [9.9, 10.0]}).outcome == "keep_baseline"
+
+
+def test_a_latency_that_fell_is_not_worded_as_a_rise():
+    latency = {"metric": "time_to_first_token_ms", "statistic": "p95", "maximize": False}
+    config = config_with(optimization={"objectives": [latency, "goodput"]})
+    verdict = verdict_of({0: [100.0, 100.0], 1: [25.0, 25.0]}, config=config)
+    assert "0.25 times the baseline's time_to_first_token_ms.p95" in verdict.summary
+
+
+def test_an_output_check_that_could_not_be_made_does_not_ask_for_keys_that_are_set():
+    config = config_with(quality={"prompts": ["Hello"]})
+    (note,) = verdict_of({1: [10.0, 10.0]}, config=config, lossy={1: ["dtype"]}).notes
+    assert "Accuracy was not tested" in note
+    assert "needs a baseline" in note
