@@ -114,7 +114,17 @@ class _Loop:
         ) > (end.budget or math.inf)
 
     def _end_search(self) -> None:
-        reason = self._search.stop_reason or self._stop_reason or "all trials were run"
+        reason = self._search.stop_reason or self._stop_reason
+        if reason is None:
+            # No end is stored, so that a sitting with all of its workers goes on searching.
+            note = (
+                "The search was cut short: no worker that is left has enough GPUs for the "
+                "remaining candidates. Mend the workers and --resume."
+            )
+            self._run.update(search_end=None)
+            self._notes.append(note)
+            self._context.observer.notice(note)
+            return
         limits = self._config.optimization
         self._run.update(search_end=SearchEnd(reason, limits.trials, limits.budget))
         self._context.observer.notice(f"The search has ended: {reason}.")

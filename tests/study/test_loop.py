@@ -204,3 +204,25 @@ def test_fault_22_six_points_four_workers_twenty_trials():
     assert script.run.state.status == "completed"
     for one, other in combinations(script.launches, 2):
         assert one.worker != other.worker or not overlap(one, other)
+
+
+def test_a_search_that_lost_its_only_large_worker_says_so_and_stays_open():
+    def start(launch):
+        if launch.worker == "large":
+            raise StepFailed(FailureKind.GPU_BUSY, "GPU 1 is held by process 7")
+        return LAUNCH_SECONDS
+
+    layouts = {"tensor-parallel-size": {"values": [1, 2]}, **tune(1, 2, 3, 4, 5)}
+    script = Script(by_seats, start, {"small": "0", "large": "12"}, tune=layouts)
+    verdict = script.play()
+    assert len(script.run.searched) < 11
+    assert any("cut short" in note for note in verdict.notes)
+    assert script.run.state.search_end is None
+
+
+def test_a_latency_objective_earns_no_advice_to_search_the_load():
+    latency = {"metric": "time_to_first_token_ms", "statistic": "p95", "maximize": False}
+    optimization = {"objectives": [latency, "goodput"]}
+    verdict = Script(lambda launch: level(100, rate=10.0), optimization=optimization).play()
+    assert verdict.outcome == "keep_baseline"
+    assert verdict.notes == []
