@@ -26,12 +26,13 @@ def study_identity(config: StudyConfig) -> dict[str, str]:
         for place in ("tune", "tune_env")
         for name, entry in data.get(place, {}).items()
     }
+    files = _data_files(config)
     parts = {
         "model": [config.model, _model_files(Path(config.model))],
         "server settings": server,
         "env": data.get("env"),
         "search space": space,
-        "workload": [benchmark["runs"], [_content(path) for path in _data_files(config)]],
+        "workload": [_unplaced(benchmark["runs"], files), [_content(path) for path in files]],
         "slo": data.get("slo"),
         "load generator": benchmark["engine"],
         "objective": [each.model_dump() for each in config.objectives],
@@ -63,6 +64,15 @@ def _data_files(config: StudyConfig) -> list[Path]:
         names.append(run.workload and run.workload.dataset)
         names += [options.get(key) for options in (*run.data, run.args) for key in _DATA_PATHS]
     return [Path(name) for name in names if isinstance(name, str) and Path(name).is_file()]
+
+
+def _unplaced(value: object, files: list[Path]) -> object:
+    """With each dataset's folder left out: it counts by its content, and may be moved."""
+    if isinstance(value, dict):
+        return {key: _unplaced(item, files) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unplaced(item, files) for item in value]
+    return Path(value).name if isinstance(value, str) and Path(value) in files else value
 
 
 def _content(path: Path) -> str:
