@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from optiserve.config.dump import config_data
 from optiserve.config.study import StudyConfig
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Machine
 from optiserve.store.claim import Claim, differences, find_unfinished, not_continued
 from optiserve.store.layout import Layout
-from optiserve.store.stored import find_run, read_state
+from optiserve.store.stored import StoredRun, find_run, read_state
 from optiserve.study.observer import Observer
 
 
@@ -65,3 +66,16 @@ def matches(layout: Layout, identity: Mapping[str, str], observer: Observer, nam
     if changed:
         observer.notice(not_continued(layout, changed))
     return not changed
+
+
+def check_quality_prompts(config: StudyConfig, stored: StoredRun) -> None:
+    """They may change until a rerun has answered them: later answers are compared with those."""
+    if not any(rerun.completions for rerun in stored.reruns):
+        return
+    now, before = (config_data(each)["quality"] for each in (config, stored.config))
+    for key in ("prompts", "max_tokens"):
+        if now.get(key) != before.get(key):
+            raise InputError(
+                f"{stored.layout.folder} cannot be resumed: its finalists' output was sampled "
+                f"with another quality.{key}.\nUndo the change, or start a new run with --new."
+            )

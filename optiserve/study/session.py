@@ -34,7 +34,13 @@ from optiserve.study.model_guide import ModelGuide
 from optiserve.study.observer import Observer
 from optiserve.study.preflight import preflight
 from optiserve.study.priors import earlier_runs
-from optiserve.study.resume import claim_earlier, common_identity, matches, study_folder
+from optiserve.study.resume import (
+    check_quality_prompts,
+    claim_earlier,
+    common_identity,
+    matches,
+    study_folder,
+)
 
 Pool: TypeAlias = Callable[
     [StudyConfig, list[Slot], EngineFactory], AbstractContextManager[Sequence[Worker]]
@@ -90,6 +96,7 @@ def run_session(
         if claim and matches(claim.layout, identity, observer, named=resume is not None):
             stored = read_run(claim.layout.folder)
             run = RunFolder.reopen(stored)
+            check_quality_prompts(config, stored)
             # The planner may propose otherwise today, and these results belong to the old space.
             config = config.with_tune(stored.config.tune) if config.auto_tune else config
             clock.credit(run.state.seconds)

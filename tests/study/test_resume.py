@@ -1,12 +1,16 @@
 import errno
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from optiserve.config.identity import study_identity
 from optiserve.config.loading import parse_config
 from optiserve.records.errors import InputError, OptiserveError
+from optiserve.records.measurement import Completion
 from optiserve.store.database import open_study
+from optiserve.store.files import write_record
 from optiserve.store.stored import read_run
 from optiserve.study.observer import Observer
 from tests.studies import latest, merged, result_of, run_here, simulated_study, standin_study
@@ -166,3 +170,28 @@ def test_a_run_of_a_later_format_is_refused(study):
     state.write_text(json.dumps({**json.loads(state.read_text()), "format_version": 2}))
     with pytest.raises(InputError, match="Upgrade optiserve"):
         read_run(latest(study))
+
+
+def test_answers_to_other_quality_prompts_are_never_compared(study):
+    halted(study, 2)
+    study = merged(study, {"quality": {"prompts": ["one", "two"]}})
+    halted(study, 5)
+    stored = read_run(latest(study))
+    (rerun,) = stored.reruns
+    answered = replace(rerun, completions=[Completion("a", ["a"], [{"a": 0.0}])] * 2)
+    write_record(stored.folder_of(rerun) / "trial.json", answered)
+    with pytest.raises(InputError, match=r"another quality\.prompts"):
+        run_here(merged(study, {"quality": {"prompts": ["one"]}}))
+    assert run_here(study).layout.folder == stored.layout.folder
+
+
+def test_a_dataset_counts_by_its_content_wherever_it_lies(tmp_path, standin):
+    def identity(folder, prompt):
+        dataset = tmp_path / folder / "prompts.jsonl"
+        dataset.parent.mkdir()
+        dataset.write_text(json.dumps({"prompt": prompt}) + "\n")
+        workload = {"dataset": str(dataset), "output_tokens": 8, "load": {"concurrency": 1}}
+        study = standin_study(tmp_path, standin) | {"workload": workload}
+        return study_identity(parse_config(study))
+
+    assert identity("here", "Hello") == identity("there", "Hello") != identity("new", "Goodbye")
