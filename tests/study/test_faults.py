@@ -102,6 +102,7 @@ def test_fault_23_one_reason_for_every_launch_stops_the_study_early(tmp_path, st
     assert len(standin.launches()) == 4
     assert (run.state.status, run.state.verdict.winner) == ("failed", None)
     assert "libcudart is missing" in run.state.verdict.summary
+    assert "--max-num-seqs 5" in (run.folder_of(run.searched[1]) / "server.log").read_text()
 
 
 class LockDatabase(Observer):

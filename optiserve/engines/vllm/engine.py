@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import shlex
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -114,6 +115,9 @@ class VllmEngine:
             self._generator.warm()
             launch, warnings = self._plan(candidate)
             self._emit(Progress("launching"))
+            command = self._redactor.argv(launch.argv)
+            # A launch that fails returns no facts, and its command is the one most wanted.
+            self._log(f"optiserve: launching {shlex.join(command)}")
             with self._starting:
                 self._refuse_if_stopped()
                 server = self._server = Server(
@@ -122,7 +126,7 @@ class VllmEngine:
             seconds = server.wait_until_ready(self._config.timeouts.startup)
             self._emit(Progress("warming up"))
             server.warm_up()
-            facts = server.facts(seconds, self._redactor.argv(launch.argv), warnings)
+            facts = server.facts(seconds, command, warnings)
             self._caches_prefixes = facts.prefix_caching is not False
             return facts
 
