@@ -25,7 +25,7 @@ from tests.config.files import HELP, load, study
     ],
 )
 @pytest.mark.parametrize("help", [HELP, None])
-def test_rendering_is_the_same_with_and_without_a_vllm_to_ask(settings, words, help):
+def test_fault_18_rendering_is_the_same_with_and_without_a_vllm_to_ask(settings, words, help):
     assert render_flags(settings, help) == words
 
 

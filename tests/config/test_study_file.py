@@ -41,7 +41,7 @@ def test_repeats_and_finalists_follow_each_other(written, repeats, least):
     assert config.analysis.finalist_validation.repeats == repeats
 
 
-def test_a_decimal_range_is_exact_and_inclusive():
+def test_fault_20_a_decimal_range_is_exact_and_inclusive():
     dimension = Dimension(min=0.8, max=0.95, step=0.05)
     assert points(dimension) == [0.8, 0.85, 0.9, 0.95]
     assert (dimension.index(0.85), dimension.index(0.8500000000000001)) == (1, None)
@@ -114,7 +114,7 @@ def test_a_json_flag_that_is_tuned_whole_replaces_its_fixed_fields():
         ({"kind": "concurrent", "streams": [1, 8]}, [10, "1m"], 70),
     ],
 )
-def test_the_derived_timeout_covers_every_level_and_the_clients_start(profile, seconds, expected):
+def test_fault_12_the_derived_timeout_covers_all_levels_and_the_start(profile, seconds, expected):
     run = {"name": "r", "profile": profile, "data": [{"kind": "synthetic_text"}]}
     run["constraints"] = [{"kind": "max_duration", "seconds": seconds}]
     config = study(workload=None, benchmark={"runs": [run]})

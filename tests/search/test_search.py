@@ -53,7 +53,7 @@ def test_optuna_stores_real_names_and_exact_values(tmp_path):
 
 
 @pytest.mark.parametrize("sampler", LEARNERS)
-def test_a_sampler_leaves_the_half_that_crashes(sampler):
+def test_fault_21_a_sampler_leaves_the_half_that_crashes(sampler):
     def formula(params):
         return FailureKind.OUT_OF_MEMORY if params["x"] > 10 else hill(params, top=(7, 6))
 
