@@ -1,5 +1,7 @@
 """32 simulated workers and 1,000 trials, with the search's real time charged to the clock."""
 
+import gc
+import sys
 import time
 from collections.abc import Callable
 from statistics import median
@@ -24,6 +26,7 @@ from optiserve.study.loop import run_loop
 
 WORKERS = 32
 TRIALS = 1000
+_EVERY = 200
 
 STUDY = {
     "experiment": {"seed": 0},
@@ -55,6 +58,7 @@ class _TimedSearch(Search):
         super().__init__(config, study, screen=None)
         self.seconds: list[float] = []
         self.megabytes: list[float] = []
+        self.objects: list[int] = []
         self._process = psutil.Process()
 
     def ask(self, fits: Callable[[Candidate], bool]) -> Trial | None:
@@ -62,7 +66,10 @@ class _TimedSearch(Search):
         trial = super().ask(fits)
         if trial is not None:
             self.seconds.append(time.perf_counter() - began)
-            self.megabytes.append(self._process.memory_info().rss / 1e6)
+            if len(self.seconds) % _EVERY == 0:
+                gc.collect()
+                self.objects.append(sys.getallocatedblocks())
+                self.megabytes.append(self._process.memory_info().rss / 1e6)
         return trial
 
     def _reason_to_stop(self) -> str | None:
@@ -89,10 +96,11 @@ def scale() -> None:
         f"  the last 50 suggestions: median {median(last):.3f} s, slowest {max(last):.3f} s  "
         + judged(max(last) < 2, "under 2 s")
     )
-    early, middle, late = (search.megabytes[at * TRIALS // 10 - 1] for at in (2, 6, 10))
-    # The allocator takes memory in blocks, hence the slack.
-    linear = judged(late - middle <= 1.25 * (middle - early) + 2, "no faster than the trials")
+    # Resident memory stays flat while it refills what early fits freed, so it cannot judge a slope.
+    early, middle, late = search.objects[::2]
+    linear = judged(late - middle <= 1.25 * (middle - early), "no faster than the trials")
     print(
-        f"  memory: {middle - early:+.1f} MB over trials 200 to 600, "
-        f"{late - middle:+.1f} MB over 600 to 1,000  {linear}"
+        f"  live objects: {middle - early:+,} over trials 200 to 600, "
+        f"{late - middle:+,} over 600 to 1,000  {linear}"
     )
+    print(f"  resident MB every {_EVERY} trials:", *(f"{size:.0f}" for size in search.megabytes))
