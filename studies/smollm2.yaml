@@ -6,11 +6,15 @@ server:
   # On a GPU, remove both lines.
   dtype: float32
   enforce-eager: true
+  distributed-executor-backend: uni # one process fewer to start; already the default on one GPU
+
+env:
+  VLLM_CPU_KVCACHE_SPACE: 1 # GiB; the CPU build would take nearly all memory
 
 workload:
   prompt_tokens: 64
   output_tokens: 16
-  requests: 16
+  requests: 24
   load: {concurrency: 8}
 
 slo: {ttft: 10s, tpot: 1s}

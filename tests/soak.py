@@ -7,9 +7,14 @@ python -m tests.soak --real    the `vllm` on PATH, with one worker
 import argparse
 import contextlib
 import hashlib
+import itertools
 import random
+import re
+import signal
 import subprocess
 import tempfile
+import time
+from collections import Counter
 from pathlib import Path
 
 import optuna
@@ -43,21 +48,37 @@ def check_finished_run(folder, trials):
     assert [trial.value for trial in stored.trials] == [result.score for result in run.searched]
 
 
+def await_moment(driver, log, longest_life, rng):
+    """A random moment of the start-up one time in six, else one after the first launch.
+
+    Counting from the launch keeps the kills inside the study however slow the machine is.
+    """
+    if rng.random() > 1 / 6:
+        while driver.poll() is None and "launching" not in log.read_text():
+            time.sleep(0.05)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        driver.wait(rng.uniform(0, longest_life))
+
+
 def soak(study, path, kills, longest_life, rng):
-    """A study that gets through is followed by a new one, until all kills are dealt."""
-    kept, dealt, sittings = {}, 0, 0
+    """The kills dealt in each stage. A study that gets through is followed by a new one."""
+    kept, dealt = {}, Counter()
     with Family() as family:
-        while True:
-            sittings += 1
-            log = path.with_name(f"sitting-{sittings}.log")
+        for sitting in itertools.count(1):
+            log = path.with_name(f"sitting-{sitting}.log")
             driver = family.start(optiserve("study", path), log)
-            life = rng.uniform(0, longest_life) if dealt < kills else None
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                assert driver.wait(life) == 0, log.read_text()
-            killed = driver.poll() is None
+            last = dealt.total() == kills
+            if last:
+                driver.wait()
+            else:
+                await_moment(driver, log, longest_life, rng)
             driver.kill()
-            driver.wait()
-            dealt += killed
+            assert driver.wait() in (0, -signal.SIGKILL), log.read_text()
+            ending = "ran to its end"
+            if driver.returncode:
+                stages = re.findall(r"^(\w+): \d+ (?:of \d+ )?done", log.read_text(), re.M)
+                dealt[stage := stages[-1] if stages else "start-up"] += 1
+                ending = f"kill {dealt.total()}, in the {stage}"
 
             left = family.survivors(within=30)
             assert not left, f"processes were left: {left}"
@@ -65,9 +86,8 @@ def soak(study, path, kills, longest_life, rng):
             changed = [folder for folder, digest in kept.items() if now.get(folder) != digest]
             assert not changed, f"finished trials were lost or run again: {changed}"
             kept = now
-            ending = f"kill {dealt} after {life:.1f} s" if killed else "ran to its end"
             print(f"{ending}: {len(kept)} finished launches kept, no process left", flush=True)
-            if life is None:
+            if last:
                 return dealt, len(kept)
 
 
@@ -81,10 +101,10 @@ def main():
     print(f"Runs and logs are in {folder}")
 
     if options.real:
-        trials, kills, longest_life = 1, 3, 150
+        trials, kills, longest_life = 1, 3, 100
         study = real_study(folder, analysis={"finalist_validation": {"top_k": 1, "rounds": 1}})
     else:
-        trials, kills, longest_life = 24, 30, 16
+        trials, kills, longest_life = 12, 30, 5
         study = standin_study(
             folder,
             StandIn(folder),
@@ -102,7 +122,7 @@ def main():
     for run in runs:
         check_finished_run(run, trials)
     print(
-        f"{dealt} SIGKILLs over {len(runs)} whole runs: {launches} launches finished, "
+        f"{dealt.total()} SIGKILLs {dict(dealt)} over {len(runs)} whole runs: {launches} launches finished, "
         "none lost, none run twice, no process left."
     )
 

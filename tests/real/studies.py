@@ -7,12 +7,14 @@ from tests.studies import latest, merged, run_program, write_study
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER = {"model": MODEL, "max-model-len": 1024, "dtype": "float32", "enforce-eager": True}
+SERVER["distributed-executor-backend"] = "uni"  # one process fewer to start
 
 
 def real_study(folder, **sections):
     base = {
         "experiment": {"name": "real", "output_dir": str(Path(folder) / "runs"), "seed": 1},
         "server": SERVER,
+        "env": {"VLLM_CPU_KVCACHE_SPACE": "1"},
         "workload": {
             "prompt_tokens": 32,
             "output_tokens": 8,

@@ -67,7 +67,6 @@ def checked(tmp_path_factory):
     study = real_study(
         folder,
         server={"max-model-len": 512},
-        env={"VLLM_CPU_KVCACHE_SPACE": "1"},
         tune={"load-format": {"values": ["safetensors", "dummy"]}},
         quality={"prompts": prompts, "max_tokens": 12},
         analysis={"finalist_validation": {"rounds": 1}, "drift_threshold": 10},
