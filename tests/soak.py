@@ -44,7 +44,9 @@ def check_finished_run(folder, trials):
     assert len({result.candidate.key for result in run.searched}) == trials + 1
     assert {result.state for result in (*run.searched, *run.reruns)} == {"complete"}
     assert run.reruns
-    stored = optuna.load_study(study_name=None, storage=f"sqlite:///{run.layout.database}")
+    stored = optuna.load_study(
+        study_name=run.state.name, storage=f"sqlite:///{run.layout.database}"
+    )
     assert [trial.value for trial in stored.trials] == [result.score for result in run.searched]
 
 
@@ -88,7 +90,8 @@ def soak(study, path, kills, longest_life, rng):
             kept = now
             print(f"{ending}: {len(kept)} finished launches kept, no process left", flush=True)
             if last:
-                return dealt, len(kept)
+                break
+    return dealt, len(kept)
 
 
 def main():
@@ -122,8 +125,8 @@ def main():
     for run in runs:
         check_finished_run(run, trials)
     print(
-        f"{dealt.total()} SIGKILLs {dict(dealt)} over {len(runs)} whole runs: {launches} launches finished, "
-        "none lost, none run twice, no process left."
+        f"{dealt.total()} SIGKILLs {dict(dealt)} over {len(runs)} whole runs: "
+        f"{launches} launches finished, none lost, none run twice, no process left."
     )
 
 

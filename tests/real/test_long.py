@@ -7,24 +7,23 @@ import time
 
 import httpx
 import pytest
+from huggingface_hub import snapshot_download
 
 from optiserve.engines.vllm.environment import SILENT
 from optiserve.load.process import Process
 from optiserve.measure.quality import check_output
-from optiserve.records.failure import FailureKind
+from optiserve.store.stored import read_run
 from tests.network_trace import outside, traced_addresses
-from tests.real.studies import MODEL, SERVER, real_study, run_real
-from tests.studies import optiserve, result_of, run_program, write_study
+from tests.real.studies import MODEL, real_study, run_real
+from tests.studies import latest, optiserve, result_of, run_program, write_study
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(2400)]
 
-LENGTHS = {"prompt_tokens": 32, "output_tokens": 8}
-SLO = {"ttft": "1500ms", "tpot": "400ms"}
+LENGTHS = {"prompt_tokens": 16, "output_tokens": 4}
+SLO = {"ttft": "1s", "tpot": "400ms"}
 
 
 def test_a_study_on_real_vllm_reaches_only_loopback(tmp_path):
-    from huggingface_hub import snapshot_download
-
     snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     study = real_study(tmp_path, baseline={"enabled": False})
     addresses = traced_addresses(optiserve("study", write_study(tmp_path, study)), tmp_path, 900)
@@ -33,30 +32,34 @@ def test_a_study_on_real_vllm_reaches_only_loopback(tmp_path):
     assert outside(addresses) == {}
 
 
-def test_the_four_line_study_and_its_capacity_under_an_independent_load(tmp_path):
-    budget = 900
-    study = {
-        "experiment": {"name": "real", "output_dir": str(tmp_path / "runs")},
-        "server": SERVER,
-        "workload": LENGTHS,
-        "slo": SLO,
-        "tune": "auto",
-        "optimization": {"budget": budget},
-    }
+def test_a_found_capacity_holds_at_085_times_and_not_at_15_times(tmp_path):
+    study = real_study(
+        tmp_path,
+        workload={**LENGTHS, "requests": 100, "load": "capacity"},
+        slo=SLO,
+        tune="auto",
+        optimization={"trials": 1},
+    )
     run = run_real(tmp_path, study)
-    assert run.state.seconds < 1.1 * budget
+    assert sum(result.launched for result in run.searched) == 2
     (capacity,) = run.baseline.capacity.values()
 
-    attainment = {}
-    for factor in (0.85, 1.5):
-        workload = {**LENGTHS, "requests": 200, "load": {"rate": factor * capacity}}
-        fixed = real_study(tmp_path / str(factor), workload=workload, slo=SLO, tune=None)
-        run_program("study", write_study(tmp_path, fixed), timeout=900)
-        baseline = result_of(fixed)["baseline"]
-        attainment[factor] = baseline["state"], baseline["reason"]
-    print(capacity, attainment)
-    assert attainment[0.85][0] == "complete"
-    assert attainment[1.5][1].startswith(FailureKind.MISSED_SLO.replace("_", " "))
+    runs = [
+        {"name": name, "workload": {**LENGTHS, "requests": 200, "load": {"rate": x * capacity}}}
+        for name, x in (("under", 0.85), ("over", 1.5))
+    ]
+    check = real_study(
+        tmp_path / "check",
+        experiment={"seed": 2},
+        workload=None,
+        benchmark={"runs": runs},
+        slo=SLO,
+        tune=None,
+    )
+    run_program("study", write_study(tmp_path, check), timeout=900)
+    under, over = (read_run(latest(check)).baseline.metrics[run["name"]] for run in runs)
+    print(f"{capacity:.3g} req/s: {under.attainment:.1%} at 0.85x, {over.attainment:.1%} at 1.5x")
+    assert under.attainment >= 0.95 > over.attainment
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +96,9 @@ def test_an_export_starts_a_server_with_its_trials_settings(checked, form, tmp_p
         port = probe.getsockname()[1]
     line = done.stdout.strip()
     if form == "vllm-config":
-        (tmp_path / "vllm.yaml").write_text(done.stdout)
-        line = f"VLLM_CPU_KVCACHE_SPACE=1 vllm serve --config {shlex.quote(str(tmp_path / 'vllm.yaml'))}"
+        path = tmp_path / "vllm.yaml"
+        path.write_text(done.stdout)
+        line = f"VLLM_CPU_KVCACHE_SPACE=1 vllm serve --config {shlex.quote(str(path))}"
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     command = ["sh", "-c", f"{line} --host 127.0.0.1 --port {port}"]
     log = []
