@@ -137,7 +137,8 @@ def spell(word: str, text: Callable[[str], str], reference: Callable[[str], str]
 
 
 def shell_word(word: str) -> str:
-    return spell(word, shlex.quote, lambda name: f'"${{{name}}}"') or "''"
+    """The shell refuses an unset secret, since vLLM takes an empty API key for none."""
+    return spell(word, shlex.quote, lambda name: f'"${{{name}:?}}"') or "''"
 
 
 def _cpu_cache(result: TrialResult) -> dict[str, str]:

@@ -81,7 +81,7 @@ def test_the_vllm_config_leaves_the_key_to_the_command(awkward):
     # vLLM's reader would pass a list as separate words, and this flag takes JSON.
     as_json = {"allowed-origins": '["a", "b"]'}
     assert yaml.safe_load(exported.text) == {"model": "Qwen/Qwen3-8B", **SETTINGS, **as_json}
-    assert exported.notices[-1].endswith('vllm serve --config FILE.yaml --api-key "${API_KEY}"')
+    assert exported.notices[-1].endswith('vllm serve --config FILE.yaml --api-key "${API_KEY:?}"')
 
 
 def test_docker_pins_the_image_and_asks_for_gpus_and_shared_memory(awkward, tmp_path):
