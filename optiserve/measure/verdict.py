@@ -76,7 +76,8 @@ def _from_search(config: StudyConfig, searched: Sequence[TrialResult]) -> Verdic
     best = best_of(config, searched)
     if best is None:
         return Verdict("no_result", None, _why_nothing(searched))
-    if best.trial.is_baseline and not any(r.state == "complete" for r in searched if r is not best):
+    unrivalled = not any(r.state == "complete" for r in searched if r is not best)
+    if best.trial.is_baseline and unrivalled and config.analysis.finalist_validation:
         cause = "no tuned trial held" if len(searched) > 1 else "no tuned trial was run"
         return Verdict("keep_baseline", best.number, f"Keep the baseline: {cause}.")
     return Verdict(

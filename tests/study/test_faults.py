@@ -32,7 +32,7 @@ def test_fault_10_out_of_memory_under_load_is_never_recommended(tmp_path, standi
     assert len(run.searched[1].repeats) == 1
     assert (trial["state"], trial["score"], trial["scores"]) == ("pruned", None, [])
     assert "CUDA out of memory" in trial["reason"]
-    assert run.state.verdict.outcome == "keep_baseline"
+    assert (run.state.verdict.outcome, run.state.verdict.winner) == ("inconclusive", 0)
 
 
 def test_fault_11_a_hung_client_is_blamed_and_the_study_goes_on(tmp_path, standin):
