@@ -1,7 +1,8 @@
 """Which changes of settings can change what the model says."""
 
+from optiserve.config.study import StudyConfig
 from optiserve.plan.engine_args import json_flag
-from optiserve.records.candidate import FlagValue, Settings
+from optiserve.records.candidate import Candidate, FlagValue, Settings
 
 # These choose when and where the same arithmetic is done, so they change at most its rounding.
 _LOSSLESS = frozenset(
@@ -59,6 +60,13 @@ _DRAFTING_KEYS = {
     "prompt_lookup_max",
     "draft_tensor_parallel_size",
 }
+
+
+def lossy_differences(config: StudyConfig, candidate: Candidate) -> list[str]:
+    """The flags and variables by which a candidate's output may differ from the baseline's."""
+    # Variables choose kernels among other things, and nothing is known of any of them.
+    variables = [name for name, value in candidate.env.items() if config.env.get(name) != value]
+    return lossy_changes(config.server, config.settings(candidate)) + variables
 
 
 def lossy_changes(before: Settings, after: Settings) -> list[str]:

@@ -14,7 +14,7 @@ from optiserve.config.flags import gpus_needed
 from optiserve.config.study import Slo, StudyConfig
 from optiserve.measure.tally import Tally
 from optiserve.measure.verdict import best_of, decide
-from optiserve.plan.lossy import lossy_changes
+from optiserve.plan.lossy import lossy_differences
 from optiserve.records.errors import InputError
 from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.measurement import Measurement
@@ -138,11 +138,7 @@ def _decide(
     searched: Sequence[TrialResult],
     reruns: Sequence[TrialResult],
 ) -> Verdict:
-    lossy = {
-        result.number: lossy_changes(config.server, config.settings(result.candidate))
-        + [name for name, value in result.candidate.env.items() if config.env.get(name) != value]
-        for result in searched
-    }
+    lossy = {result.number: lossy_differences(config, result.candidate) for result in searched}
     # The finalists were chosen under the old limits, and their reruns say nothing of a new best.
     best = best_of(config, searched)
     usable = best is not None and any(rerun.number == best.number for rerun in reruns)

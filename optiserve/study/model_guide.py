@@ -10,7 +10,7 @@ from optiserve.config.secrets import redact_settings
 from optiserve.config.study import StudyConfig
 from optiserve.measure.figures import unit
 from optiserve.plan.fit import Plan
-from optiserve.plan.lossy import lossy_changes
+from optiserve.plan.lossy import lossy_differences
 from optiserve.plan.planner import Planner
 from optiserve.plan.proposal import propose_space
 from optiserve.plan.rules import contradiction
@@ -92,9 +92,7 @@ class ModelGuide(Guide):
         return expected_score(step, run.workload, self._config.slo, plan.kv_cache_tokens) or None
 
     def lossy(self, candidate: Candidate) -> list[str]:
-        flags = lossy_changes(self._config.server, self._config.settings(candidate))
-        # Variables choose kernels among other things, and nothing is known of any of them.
-        return flags + [k for k, v in candidate.env.items() if self._config.env.get(k) != v]
+        return lossy_differences(self._config, candidate)
 
     def learn(self, baseline: TrialResult) -> None:
         if self._planner is not None and baseline.server is not None:

@@ -7,11 +7,11 @@ from functools import partial
 
 from optiserve.cluster.slots import local_slots
 from optiserve.config.engine import EngineFactory
-from optiserve.config.flags import FlagHelp, check_flags, gpu_counts
+from optiserve.config.flags import FlagHelp, gpu_counts
 from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.engine import simulated_factory
 from optiserve.engines.vllm.engine import VllmEngine
-from optiserve.engines.vllm.installed import find_vllm
+from optiserve.engines.vllm.installed import require_vllm
 from optiserve.gpus.nvml import visible_gpus
 from optiserve.plan.planner import Planner
 from optiserve.plan.proposal import fewest_gpus
@@ -43,7 +43,7 @@ def preflight(config: StudyConfig, observer: Observer) -> Setup:
     slots, notices = cut_workers(config, visible_gpus(os.environ | config.env) if real else [])
     for notice in notices:
         observer.notice(notice)
-    return Setup(factory, slots, _checked_help(config) if real else None)
+    return Setup(factory, slots, require_vllm(config, os.environ).help if real else None)
 
 
 def cut_workers(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[Slot], list[str]]:
@@ -57,15 +57,3 @@ def cut_workers(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[Slot], l
         allocation = allocation.model_copy(update={"gpus_per_trial": size})
         execution = execution.model_copy(update={"gpu_allocation": allocation})
     return local_slots(config.model_copy(update={"execution": execution}), gpus)
-
-
-def _checked_help(config: StudyConfig) -> FlagHelp:
-    installed = find_vllm(config, os.environ)
-    if installed is None:
-        program = (config.execution.vllm_command or ["vllm"])[0]
-        raise InputError(
-            f"The program `{program}` was not found beside this Python or on PATH.\n"
-            "Install vLLM, or name it in execution.vllm_command."
-        )
-    check_flags(config, installed.help)
-    return installed.help

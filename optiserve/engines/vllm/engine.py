@@ -12,14 +12,14 @@ from pathlib import Path
 import psutil
 
 from optiserve.config.benchmark import Run
-from optiserve.config.flags import check_flags, gpus_needed, serve_command
+from optiserve.config.flags import gpus_needed, serve_command
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.config.timeouts import benchmark_timeout
 from optiserve.engines.vllm import environment as environments
 from optiserve.engines.vllm import ports
 from optiserve.engines.vllm.client import NoAnswer
-from optiserve.engines.vllm.installed import InstalledVllm, fill_in, find_vllm
+from optiserve.engines.vllm.installed import InstalledVllm, fill_in, require_vllm
 from optiserve.engines.vllm.monitor import Monitor
 from optiserve.engines.vllm.server import Launch, Server
 from optiserve.engines.vllm.weights import Weights
@@ -73,15 +73,7 @@ class VllmEngine:
             return self._machine
         self._stopped = False
         config, place = self._config, f" on {self._slot.node}" if self._slot.node else ""
-        found = find_vllm(config, self._user)
-        if found is None:
-            program = (config.execution.vllm_command or ["vllm"])[0]
-            raise InputError(
-                f"`{program}` was not found{place}. Install vLLM (`pip install vllm`), put it on "
-                "PATH, or name it in execution.vllm_command."
-            )
-        check_flags(config, found.help)
-        self._vllm = found
+        found = self._vllm = require_vllm(config, self._user, place)
         try:
             files = self._weights.fetch(config.server, {**self._user, **config.env})
         except StepFailed as error:

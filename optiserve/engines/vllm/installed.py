@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from optiserve.config.flags import FlagHelp
+from optiserve.config.flags import FlagHelp, check_flags
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.engines.vllm.environment import SILENT, cache_folder
@@ -63,6 +63,19 @@ def find_vllm(config: StudyConfig, environ: Mapping[str, str]) -> InstalledVllm 
     return InstalledVllm(
         command, version, FlagHelp.parse(_cached(path, lambda: ask("serve", "--help=all")))
     )
+
+
+def require_vllm(config: StudyConfig, environ: Mapping[str, str], place: str = "") -> InstalledVllm:
+    """Raises `InputError` unless the program is there and takes the study's flags."""
+    found = find_vllm(config, environ)
+    if found is None:
+        program = (config.execution.vllm_command or ["vllm"])[0]
+        raise InputError(
+            f"`{program}` was not found{place}. Install vLLM (`pip install vllm`), put it on "
+            "PATH, or name it in execution.vllm_command."
+        )
+    check_flags(config, found.help)
+    return found
 
 
 def fill_in(command: Sequence[str], slot: Slot, devices: Sequence[str], port: int) -> list[str]:
