@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from optiserve.records.phrases import CLIENT_LATE, CLIENT_SATURATED
 from optiserve.records.request import LoadLevel, Request
 
 _SAMPLE_SECONDS = 1.0
@@ -86,12 +87,12 @@ class Bottleneck:
         found = []
         if max(self._shares.values(), default=0.0) >= _SATURATED:
             found.append(
-                "A client process used a whole core, so latencies may be the client's and not "
+                f"{CLIENT_SATURATED}, so latencies may be the client's and not "
                 f"the server's. {self._remedy}"
             )
         if any(_sent_late(level.requests) for level in levels):
             found.append(
-                f"The client sent over {_LATE_SHARE:.0%} of the requests more than "
+                f"{CLIENT_LATE} {_LATE_SHARE:.0%} of the requests more than "
                 f"{1000 * _LATE_SECONDS:.0f} ms late, so the server did not meet the load that "
                 f"was asked for. Raise any limit on concurrency. {self._remedy}"
             )

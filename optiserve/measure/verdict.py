@@ -11,6 +11,7 @@ from optiserve.measure.figures import unit
 from optiserve.measure.gain import Gain, gains
 from optiserve.measure.quality import check_output
 from optiserve.records.failure import FailureKind
+from optiserve.records.phrases import ACCURACY_UNTESTED
 from optiserve.records.trial import TrialResult
 from optiserve.records.verdict import Verdict
 
@@ -55,7 +56,7 @@ def decide(
         notes.append(
             f"Trial {winner} changes {changed} and passed the output check: {check.evidence}."
             if check
-            else f"Accuracy was not tested, and trial {winner} changes {changed}. {remedy}"
+            else f"{ACCURACY_UNTESTED}, and trial {winner} changes {changed}. {remedy}"
         )
     if drifts := find_drift(searched, reruns, config.analysis.drift_threshold):
         notes.append(

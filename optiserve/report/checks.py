@@ -1,10 +1,10 @@
 """Mistakes that make a study's figures mislead. Each check is silent when all is well."""
 
-import re
 from collections.abc import Iterator
 
 from optiserve.config.dimension import is_number
 from optiserve.config.flag_names import PARALLEL_SIZES
+from optiserve.records.phrases import CLIENT_LATE, CLIENT_SATURATED
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import Side
 from optiserve.report.finding import Finding
@@ -135,7 +135,7 @@ def slow_client(stored: StoredRun) -> Iterator[Finding]:
         (result, warning)
         for result in launches
         for warning in result.warnings
-        if re.match(r"(A|The) client\b", warning)
+        if warning.startswith((CLIENT_SATURATED, CLIENT_LATE))
     ]
     if complaints:
         affected = len({id(result) for result, _ in complaints})

@@ -14,6 +14,7 @@ from optiserve.config.json_flags import merge_dotted
 from optiserve.config.secrets import REDACTED
 from optiserve.plan.versions import NEWEST
 from optiserve.records.candidate import FlagValue
+from optiserve.records.phrases import CPU_CACHE_CHOSEN
 from optiserve.records.trial import TrialResult
 from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun
@@ -144,7 +145,8 @@ def shell_word(word: str) -> str:
 def _cpu_cache(result: TrialResult) -> dict[str, str]:
     """The size that the engine chose for the CPU build, which may not start without it."""
     warnings = " ".join(result.server.warnings if result.server else ())
-    return dict(re.findall(r"(VLLM_CPU_KVCACHE_SPACE)=(\d+)", warnings))
+    chosen = re.search(rf"{re.escape(CPU_CACHE_CHOSEN)}(\d+)", warnings)
+    return {"VLLM_CPU_KVCACHE_SPACE": chosen[1]} if chosen else {}
 
 
 def _variables(owner: str, value: FlagValue) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from optiserve.records.errors import InputError, OptiserveError
+from optiserve.records.phrases import ACCURACY_UNTESTED
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import chosen_trial
 from optiserve.report.deployment import Deployment, Export
@@ -66,6 +67,6 @@ def _cautions(stored: StoredRun, result: TrialResult) -> Iterator[str]:
     elif verdict.winner != result.number or verdict.outcome != "better":
         yield f"This is {result.trial}. The verdict: {verdict.summary}"
     if verdict and verdict.winner == result.number:
-        yield from (note for note in verdict.notes if note.startswith("Accuracy"))
+        yield from (note for note in verdict.notes if note.startswith(ACCURACY_UNTESTED))
     if secrets := Deployment.of(stored, result).secrets:
         yield f"No secret is stored. Set {listing(secrets)} where the server starts."

@@ -33,6 +33,7 @@ from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Gpu, Machine, Slot
 from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
+from optiserve.records.phrases import CPU_CACHE_CHOSEN
 
 _COMPLETION_SECONDS = 600.0
 _TIMED_OUT = 124
@@ -240,8 +241,8 @@ class VllmEngine:
         if self._cpu_cache_gib and not environments.sizes_cpu_cache(settings, environment):
             environment["VLLM_CPU_KVCACHE_SPACE"] = str(self._cpu_cache_gib)
             warnings.append(
-                "vLLM's CPU build wants more memory by default than is free here, so it ran with "
-                f"VLLM_CPU_KVCACHE_SPACE={self._cpu_cache_gib}. Set that under `env` to choose."
+                "vLLM's CPU build wants more memory by default than is free here, so "
+                f"{CPU_CACHE_CHOSEN}{self._cpu_cache_gib}. Set that under `env` to choose."
             )
         if not settings.get("served-model-name") and not Path(config.model).is_absolute():
             # Offline, vLLM would serve a Hub model under the name of its cache folder.

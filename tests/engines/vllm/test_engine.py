@@ -11,6 +11,7 @@ from optiserve.engines.vllm.installed import find_vllm
 from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Slot
+from optiserve.records.phrases import CPU_CACHE_CHOSEN
 from tests.engines.vllm.rig import rig, study_of
 
 BASELINE = Candidate()
@@ -149,6 +150,7 @@ def test_only_a_cpu_build_without_a_cache_size_is_given_one(
         facts = r.engine.launch(BASELINE, 0)
     size = standin.launches()[0]["env"].get("VLLM_CPU_KVCACHE_SPACE")
     assert (size != env.get("VLLM_CPU_KVCACHE_SPACE")) == supplied == bool(facts.warnings)
+    assert any(f"{CPU_CACHE_CHOSEN}{size}." in warning for warning in facts.warnings) == supplied
 
 
 def test_a_wrapper_and_its_stop_command_learn_the_worker_and_port(standin, tmp_path):

@@ -1,0 +1,14 @@
+"""The words by which a report knows a stored warning or note.
+
+Runs keep these as plain text, so a phrase that is reworded is no longer found in older runs.
+"""
+
+CLIENT_SATURATED = "A client process used a whole core"
+CLIENT_LATE = "The client sent over"
+"""Each begins a warning whose first sentence is the cause, and whose rest is the remedy."""
+
+CPU_CACHE_CHOSEN = "it ran with VLLM_CPU_KVCACHE_SPACE="
+"""In a server's warning, followed by the GiB that the engine chose."""
+
+ACCURACY_UNTESTED = "Accuracy was not tested"
+"""Begins a note of the verdict."""
