@@ -29,6 +29,11 @@ class FailureKind(StrEnum):
     BROKEN_MACHINE = "broken_machine"
 
     @property
+    def label(self) -> str:
+        """As a reader sees it, and as a stored reason begins."""
+        return self.replace("_", " ")
+
+    @property
     def blames_machine(self) -> bool:
         return self in _MACHINE
 
@@ -52,7 +57,7 @@ class Failure:
     """One line that names the cause; for a server, the log line behind it."""
 
     def __str__(self) -> str:
-        return f"{self.kind.replace('_', ' ')}: {self.message}"
+        return f"{self.kind.label}: {self.message}"
 
 
 class StepFailed(Exception):

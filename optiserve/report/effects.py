@@ -115,7 +115,7 @@ class _Trials:
         for row in lost:
             failure = self._results[row].failure
             if failure and (times[column[row]] > 1 or failure.kind in _CERTAIN):
-                return f"no trial held with {column[row]} ({failure.kind.replace('_', ' ')})"
+                return f"no trial held with {column[row]} ({failure.kind.label})"
         return None
 
 

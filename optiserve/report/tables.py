@@ -213,7 +213,7 @@ def _drift(change: float | None, limit: float) -> Cell:
 
 def _score(launch: TrialResult | None) -> Cell:
     if launch and launch.failure:
-        return Cell(launch.failure.kind.replace("_", " "), style="number bad")
+        return Cell(launch.failure.kind.label, style="number bad")
     return _number(launch.score if launch else None)
 
 

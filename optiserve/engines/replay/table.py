@@ -9,6 +9,7 @@ from statistics import fmean
 from optiserve.engines.replay.sheet import Line, Sheet, read_sheet
 from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import InputError
+from optiserve.records.failure import FailureKind
 
 _NO_SCORE = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
 _RESULTS_COLUMNS = ("engine", "trial", "state", "reason")
@@ -153,8 +154,9 @@ def _fates(sheet: Sheet, lines: list[Line]) -> list[tuple[int, bool]]:
     if not _is_results(sheet):
         return [(index, True) for index in range(len(lines))]
     state, reason = sheet.column("state"), sheet.column("reason")
+    lost_race = FailureKind.LOST_RACE.label
     fates = [
-        (index, line.cells[state] == "complete" or line.cells[reason].startswith("lost race"))
+        (index, line.cells[state] == "complete" or line.cells[reason].startswith(lost_race))
         for index, line in enumerate(lines)
         # A broken machine says nothing about the configuration.
         if line.cells[state] != "failed"
