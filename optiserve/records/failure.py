@@ -18,8 +18,6 @@ class FailureKind(StrEnum):
     MISSED_SLO = "missed_slo"
     BROKE_CONSTRAINT = "broke_constraint"
     LOST_RACE = "lost_race"
-    DUPLICATE = "duplicate"
-    DAMAGED_OUTPUT = "damaged_output"
     # The machine is to blame: the trial is retried, then failed, and teaches nothing.
     PORT_IN_USE = "port_in_use"
     GPU_BUSY = "gpu_busy"

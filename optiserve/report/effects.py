@@ -53,12 +53,7 @@ class _Trials:
     def __init__(self, stored: StoredRun) -> None:
         config = stored.config
         self.space = config.tune | config.tune_env
-        self._results = [
-            result
-            for result in stored.searched
-            if result.state != "failed"
-            and not (result.failure and result.failure.kind is FailureKind.DUPLICATE)
-        ]
+        self._results = [result for result in stored.searched if result.state != "failed"]
         sign = 1 if config.objectives[0].maximize else -1
         self._logs = {
             row: sign * math.log(result.score)

@@ -40,9 +40,9 @@ class Observation:
 
     @classmethod
     def of(cls, result: TrialResult, x: np.ndarray, point: Point | None) -> "Observation | None":
-        """None where the machine was to blame, or the trial only repeated another."""
+        """None where the machine was to blame."""
         kind = result.failure.kind if result.failure else None
-        if kind is not None and (kind.blames_machine or kind is FailureKind.DUPLICATE):
+        if kind is not None and kind.blames_machine:
             return None
         crashed = kind is not None and kind not in _MEASURED
         values = [] if crashed else result.values
