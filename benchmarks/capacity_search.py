@@ -120,7 +120,7 @@ class Case:
             return Outcome(-1.0, probes, attained=False)
         load = self.run.at_rate(found.rate, found.requests)
         repeats = [self.engine.measure(load, seeds.getrandbits(31)).levels[0] for _ in range(3)]
-        metrics = summarize([steady(level, self.workload, self.slo) for level in repeats], self.slo)
+        metrics = summarize([steady(level) for level in repeats], self.slo)
         return Outcome(found.rate / truth - 1, probes, metrics.attainment >= self.slo.attainment)
 
 

@@ -48,7 +48,7 @@ class Reading:
     holds: bool
 
 
-def steady(level: LoadLevel, workload: Workload, slo: Slo | None) -> LoadLevel:
+def steady(level: LoadLevel) -> LoadLevel:
     """The level with its window cut to the steady state: after the ramp-up, before the drain.
 
     A burst has none. Its window is its whole length, which cannot flatter the goodput.
@@ -80,7 +80,7 @@ def read_probe(
     if abandoned and burst and ok.sum() < 0.3 * len(requests):
         # The few requests that had ended say little of latency, and less of throughput.
         latency = None
-    opens, closes = steady(level, workload, slo).window
+    opens, closes = steady(level).window
     # The drain is judged too: under overload the worst requests end after the last arrival.
     judged = (ends >= opens) & (ok | missed)
     count = int(judged.sum())

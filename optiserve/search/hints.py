@@ -64,8 +64,7 @@ class _Model:
 
     def _scores(self, points: Sequence[Point | None]) -> np.ndarray:
         candidates = (Candidate() if p is None else self._space.candidate(p) for p in points)
-        scores = np.array([self._guess.score(candidate) for candidate in candidates], dtype=float)
-        return scores if self._guess.maximize else -scores
+        return np.array([self._guess.score(candidate) for candidate in candidates], dtype=float)
 
 
 class _Run:

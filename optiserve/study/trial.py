@@ -163,10 +163,9 @@ class Attempt:
 
     async def _measure(self, load: Run, seed: int, give_up: Backlog | None = None) -> Measurement:
         measurement = await self._step(self._worker.measure(load, seed, give_up))
-        if load.name not in self._searches or load.workload is None:
+        if load.name not in self._searches:
             return measurement
-        levels = [steady(level, load.workload, self._config.slo) for level in measurement.levels]
-        return replace(measurement, levels=levels)
+        return replace(measurement, levels=[steady(level) for level in measurement.levels])
 
     def _add(self, repeat: Repeat, measurement: Measurement) -> None:
         self._context.run.keep(self._trial, repeat, measurement)

@@ -183,7 +183,7 @@ def test_the_steady_window_leaves_out_ramp_up_and_drain_so_goodput_is_the_rate()
     (level,) = Queue(500, 5.0).measure(Probe(40, 1200)).levels
 
     assert summarize([level], None).goodput < 35
-    assert summarize([steady(level, WORKLOAD, None)], None).goodput == pytest.approx(40, rel=0.05)
+    assert summarize([steady(level)], None).goodput == pytest.approx(40, rel=0.05)
 
 
 def test_on_the_simulated_engine_the_load_found_is_the_edge():
