@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from optiserve.gpus.catalogue import Card, card_of
-from optiserve.records.machine import Gpu, Machine
+from optiserve.records.machine import Gpu, Machine, is_cpu_build
 
 _IDLE_GIB = 0.1
 """An idle card's free memory differs from the catalogue's total by less than this."""
@@ -35,7 +35,7 @@ class Hardware:
 
     @classmethod
     def of_machine(cls, machine: Machine) -> "Hardware":
-        if machine.versions.get("vllm", "").endswith("+cpu"):
+        if is_cpu_build(machine.versions.get("vllm")):
             return cls(None, physical_cores=machine.physical_cores)
         return cls.of(machine.gpus, machine.physical_cores)
 

@@ -42,8 +42,12 @@ class Machine:
     """The worker's own devices; empty with no driver."""
     physical_cores: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
-    """By distribution name. The CPU build's `vllm` version ends in `+cpu`."""
+    """By distribution name."""
 
     @property
     def card(self) -> str | None:
         return self.gpus[0].name if self.gpus else None
+
+
+def is_cpu_build(vllm_version: str | None) -> bool:
+    return (vllm_version or "").endswith("+cpu")

@@ -14,6 +14,7 @@ from optiserve.config.json_flags import merge_dotted
 from optiserve.config.secrets import REDACTED
 from optiserve.plan.versions import NEWEST
 from optiserve.records.candidate import FlagValue
+from optiserve.records.machine import is_cpu_build
 from optiserve.records.phrases import CPU_CACHE_CHOSEN
 from optiserve.records.trial import TrialResult
 from optiserve.store.files import DamagedFile
@@ -86,7 +87,7 @@ class Deployment:
 
     @property
     def on_cpu(self) -> bool:
-        return (self.version or "").endswith("+cpu")
+        return is_cpu_build(self.version)
 
     @property
     def arguments(self) -> list[str]:

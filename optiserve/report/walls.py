@@ -5,6 +5,7 @@ from collections import Counter
 from optiserve.gpus.catalogue import card_of, find_card
 from optiserve.plan.step_time import ridge_point
 from optiserve.records.failure import FailureKind
+from optiserve.records.machine import is_cpu_build
 from optiserve.records.metrics import Metrics
 from optiserve.report.comparison import Side
 from optiserve.report.finding import Finding
@@ -116,7 +117,7 @@ def _more_cache(stored: StoredRun, side: Side) -> str:
     ways = []
     if settings.get("kv-cache-memory-bytes") or settings.get("num-gpu-blocks-override"):
         ways.append("raise or remove its fixed size")
-    elif stored.state.versions.get("vllm", "").endswith("+cpu"):
+    elif is_cpu_build(stored.state.versions.get("vllm")):
         ways.append("raise VLLM_CPU_KVCACHE_SPACE")
     elif isinstance(fraction, float) and fraction < 0.95:
         ways.append(f"raise gpu-memory-utilization from {fraction:g}")

@@ -18,7 +18,7 @@ from optiserve.load.generator import Target
 from optiserve.load.vllm_bench.arguments import options, render
 from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
-from optiserve.records.machine import Gpu, Machine, Slot
+from optiserve.records.machine import Gpu, Machine, Slot, is_cpu_build
 from optiserve.search.space import Space
 from optiserve.study.model_guide import ModelGuide
 from optiserve.study.preflight import cut_workers
@@ -117,7 +117,7 @@ def _slots(
         if simulated:
             raise
         slots, found = [], [str(error)]
-    if not (gpus or found or simulated or mode == "cluster" or (version or "").endswith("+cpu")):
+    if not (gpus or found or simulated or mode == "cluster" or is_cpu_build(version)):
         found = [f"No GPU was found here. A trial needs up to {max(gpu_counts(config))}."]
     notices += found
     return slots

@@ -21,7 +21,7 @@ from optiserve.plan.proposal import propose_space
 from optiserve.plan.resolve import Suggestion, resolve_settings
 from optiserve.plan.shape import UnknownModel
 from optiserve.records.errors import InputError
-from optiserve.records.machine import Machine
+from optiserve.records.machine import Machine, is_cpu_build
 
 _COMMENTS = {
     "server": "The baseline. Every key but `model` is a flag of `vllm serve`.",
@@ -110,7 +110,7 @@ def _plan(
     version = installed.version if installed else None
     if card is not None:
         hardware = Hardware(card, wishes.gpus)
-        if version and version.endswith("+cpu"):
+        if is_cpu_build(version):
             installed = version = None
     else:
         machine = Machine(tuple(visible_gpus(os.environ)), versions={"vllm": version or ""})

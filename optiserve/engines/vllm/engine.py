@@ -31,7 +31,7 @@ from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
-from optiserve.records.machine import Gpu, Machine, Slot
+from optiserve.records.machine import Gpu, Machine, Slot, is_cpu_build
 from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
 from optiserve.records.phrases import CPU_CACHE_CHOSEN
 
@@ -87,7 +87,7 @@ class VllmEngine:
                 f"{config.where('server.model')}: {files.tokenizer} does not exist{place}.\n"
                 "Put the folder at that path on every node, or use a Hub id."
             )
-        if found.version.endswith("+cpu"):
+        if is_cpu_build(found.version):
             self._cpu_cache_gib = environments.cpu_cache_gib(bool(self._slot.cores))
         command = fill_in(found.command, Slot(f"{self._slot.name}-load"), self._slot.devices, 0)
         self._generator = load_generator(
