@@ -1,7 +1,6 @@
 """The driver's link to Ray: a private one on this machine, or an existing cluster."""
 
 import contextlib
-import ipaddress
 import logging
 import os
 import secrets
@@ -23,6 +22,7 @@ from ray._private import worker as ray_worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from optiserve.cluster import head
+from optiserve.config.execution import is_loopback
 from optiserve.records.errors import InputError, OptiserveError
 
 _START_SECONDS = 180.0
@@ -180,13 +180,6 @@ def _check_reachable(address: str, where: str) -> None:
         ) from None
 
 
-def _is_loopback(address: str) -> bool:
-    host = urlsplit(f"//{address}").hostname or ""
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
-
-
 @contextlib.contextmanager
 def _joined(address: str, variables: Mapping[str, str]) -> Iterator[None]:
     constants: dict[str, object] = {
@@ -194,7 +187,7 @@ def _joined(address: str, variables: Mapping[str, str]) -> Iterator[None]:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
         "NUM_REDIS_GET_RETRIES": 2,
     }
-    if _is_loopback(address):
+    if is_loopback(urlsplit(f"//{address}").hostname or ""):
         constants["ENABLE_RAY_CLUSTER"] = False
     tokens = AuthenticationTokenLoader.instance()
     try:

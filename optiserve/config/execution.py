@@ -1,5 +1,7 @@
 """Where trials run: workers, their GPUs and ports, and the program that serves."""
 
+import contextlib
+import ipaddress
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -8,6 +10,12 @@ from pydantic import BeforeValidator, Field, model_validator
 from optiserve.config.fields import Count, Duration, Integer, Name, Problem, Section, Text, lowered
 
 Port = Annotated[Integer, Field(ge=1, le=65535)]
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def _words(value: object) -> object:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from optiserve.config.execution import is_loopback
 from optiserve.config.metrics import lower_is_better
 from optiserve.config.secrets import REDACTED
 from optiserve.config.study import StudyConfig
 
 Notice: TypeAlias = tuple[str, str]
 """The path of a key, and what there is to say about it."""
-
-_LOOPBACK = ("127.", "localhost", "::1")
 
 
 def notices(config: StudyConfig) -> Iterator[Notice]:
@@ -46,7 +45,7 @@ def _search(config: StudyConfig) -> Iterator[Notice]:
 def _server(config: StudyConfig) -> Iterator[Notice]:
     place = "server.host" if config.server.get("host") else "execution.host"
     host = str(config.server.get("host") or config.execution.host)
-    if not host.startswith(_LOOPBACK):
+    if not is_loopback(host):
         yield place, f"servers will listen on {host}, where other machines may reach them."
     if config.server.get("disable-log-stats"):
         message = (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from optiserve.engines.vllm.ports import is_loopback
+from optiserve.config.execution import is_loopback
 from optiserve.records.candidate import Settings
 from optiserve.records.machine import Slot
 
