@@ -34,6 +34,15 @@ def client_environment(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def bypass_proxy(environment: Mapping[str, str], host: str) -> dict[str, str]:
+    """`environment`, with `host` among those that are reached without a proxy."""
+    direct = environment.get("no_proxy") or environment.get("NO_PROXY") or ""
+    # A star means every host only where it stands alone.
+    if direct != "*":
+        direct = ",".join(filter(None, [direct, host]))
+    return {**environment, "no_proxy": direct, "NO_PROXY": direct}
+
+
 def python_path(environment: Mapping[str, str]) -> str:
     """A PYTHONPATH under which a child finds this very package, installed or not."""
     ours = str(Path(__file__).parents[2])

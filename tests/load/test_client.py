@@ -27,3 +27,11 @@ def test_a_few_late_requests_are_let_pass(late, warned):
     requests = [Request("ok", 0.0, 1.0, 0.1, 0.9, 8, 8, delay) for delay in delays]
     warnings = client.Bottleneck(list, "Add cores.").warnings([LoadLevel(requests, (0, 1))])
     assert bool(warnings) == warned
+
+
+@pytest.mark.parametrize(
+    ("given", "direct"),
+    [({}, "127.0.0.1"), ({"NO_PROXY": "a.test"}, "a.test,127.0.0.1"), ({"no_proxy": "*"}, "*")],
+)
+def test_the_server_joins_the_hosts_that_need_no_proxy(given, direct):
+    assert client.bypass_proxy(given, "127.0.0.1") == {"no_proxy": direct, "NO_PROXY": direct}

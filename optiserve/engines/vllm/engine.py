@@ -25,6 +25,7 @@ from optiserve.engines.vllm.server import Launch, Server
 from optiserve.engines.vllm.weights import Weights
 from optiserve.gpus.nvml import find_gpus
 from optiserve.gpus.sampling import FreeMemory
+from optiserve.load.client import bypass_proxy
 from optiserve.load.generator import LoadGenerator, Target, load_generator
 from optiserve.load.process import Process
 from optiserve.records.candidate import Candidate, FlagValue
@@ -324,8 +325,8 @@ class VllmEngine:
 
     def _client_environment(self) -> dict[str, str]:
         host = str(self._config.server.get("host") or self._config.execution.host)
-        user = {**self._user, **self._config.env}
-        return environments.client_environment(user, ports.reachable_host(host))
+        environment = {**environments.SILENT, **self._user, **self._config.env}
+        return bypass_proxy(environment, ports.reachable_host(host))
 
     def _log(self, line: str) -> None:
         self._emit(LogText("server", f"{line}\n"))

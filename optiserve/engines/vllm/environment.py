@@ -63,12 +63,6 @@ def server_environment(
     return environment
 
 
-def client_environment(user: Mapping[str, str], host: str) -> dict[str, str]:
-    """For a program that sends requests to the server at `host`, which no proxy leads to."""
-    direct = ",".join(filter(None, [user.get("no_proxy") or user.get("NO_PROXY"), host]))
-    return {**SILENT, **user, "no_proxy": direct, "NO_PROXY": direct}
-
-
 def cpu_cache_gib(shares_machine: bool) -> int | None:
     """A KV cache size for the CPU build, or None if it can start with its own default."""
     memory = psutil.virtual_memory()

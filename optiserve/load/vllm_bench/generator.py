@@ -14,7 +14,7 @@ from optiserve.config.benchmark import Run, Workload
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.load import dataset
-from optiserve.load.client import Bottleneck, client_environment, python_path
+from optiserve.load.client import Bottleneck, bypass_proxy, client_environment, python_path
 from optiserve.load.generator import LoadResult, Target
 from optiserve.load.process import Process
 from optiserve.load.vllm_bench import arguments, report
@@ -152,14 +152,9 @@ class VllmBench:
         return str(saved)
 
     def _environment_for(self, target: Target, needs_hub: bool) -> dict[str, str]:
-        environment = dict(self._environment)
+        environment = bypass_proxy(self._environment, urlsplit(target.base_url).hostname or "")
         # The server gets its own key or none, never one that the user holds for OpenAI.
         environment["OPENAI_API_KEY"] = target.api_key or ""
-        direct = environment.get("no_proxy") or environment.get("NO_PROXY")
-        if direct != "*":
-            host = urlsplit(target.base_url).hostname
-            direct = ",".join(filter(None, [direct, host]))
-        environment["no_proxy"] = environment["NO_PROXY"] = direct
         if Path(target.tokenizer).is_dir() and not needs_hub:
             environment["HF_HUB_OFFLINE"] = "1"
         return environment
