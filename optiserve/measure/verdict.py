@@ -203,7 +203,7 @@ def _from_gain(config: StudyConfig, gain: Gain, baseline: int) -> Verdict:
 def _why_nothing(searched: Sequence[TrialResult]) -> str:
     near = [result for result in searched if result.violations]
     if near:
-        closest = min(near, key=lambda r: sum(max(0.0, v) for v in r.violations.values()))
+        closest = min(near, key=lambda result: result.excess)
         return (
             f"No result: nothing met the limits. Closest was {closest.trial} ({closest.failure})."
         )

@@ -46,3 +46,9 @@ class RunState:
     verdict: Verdict | None = None
     error: str | None = None
     """Why it stopped without a verdict."""
+
+    @property
+    def shown_verdict(self) -> Verdict:
+        """`verdict`, or until there is one a `no_result` that says why."""
+        summary = self.error or "The study has not reached a verdict."
+        return self.verdict or Verdict("no_result", None, summary)

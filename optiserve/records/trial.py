@@ -105,6 +105,11 @@ class TrialResult:
         return self.values[0] if self.values else None
 
     @property
+    def excess(self) -> float:
+        """How far it is past its limits, all together. The least marks the closest miss."""
+        return sum(max(0.0, violation) for violation in self.violations.values())
+
+    @property
     def launched(self) -> bool:
         return self.worker is not None
 

@@ -109,6 +109,4 @@ def _runner_up(stored: StoredRun) -> TrialResult | None:
         pick = max if stored.config.objectives[0].maximize else min
         return pick(finalists, key=lambda result: geometric_mean(scores[result.number]))
     near = [result for result in tuned if result.metrics]
-    return best_of(stored.config, tuned) or min(
-        near, key=lambda r: sum(max(0.0, v) for v in r.violations.values()), default=None
-    )
+    return best_of(stored.config, tuned) or min(near, key=lambda r: r.excess, default=None)

@@ -47,9 +47,7 @@ class Run:
     @property
     def verdict(self) -> Verdict:
         """Until the study has decided, its outcome is `no_result`, as in `result.json`."""
-        state = self.stored.state
-        summary = state.error or "The study has not reached a verdict."
-        return state.verdict or Verdict("no_result", None, summary)
+        return self.stored.state.shown_verdict
 
     @cached_property
     def trials(self) -> "pd.DataFrame":

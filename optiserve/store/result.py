@@ -8,14 +8,12 @@ from pydantic_core import to_json
 
 from optiserve.records.run import RunState
 from optiserve.records.trial import TrialResult
-from optiserve.records.verdict import Verdict
 
 
 def result_json(
     state: RunState, searched: Sequence[TrialResult], reruns: Sequence[TrialResult]
 ) -> bytes:
     by_number = sorted(searched, key=lambda result: result.number)
-    undecided = Verdict("no_result", None, state.error or "The study has not reached a verdict.")
     summary = {
         "format_version": state.format_version,
         "name": state.name,
@@ -29,7 +27,7 @@ def result_json(
         "baseline": next((_entry(r) for r in by_number if r.trial.is_baseline), None),
         "trials": [_entry(result) for result in by_number if not result.trial.is_baseline],
         "finalists": [_entry(result) for result in reruns],
-        "verdict": asdict(state.verdict or undecided),
+        "verdict": asdict(state.shown_verdict),
     }
     return to_json(summary, indent=1, inf_nan_mode="null")
 
