@@ -23,6 +23,8 @@ from optiserve.config.fields import (
 from optiserve.records.candidate import FlagValue
 
 TEXT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
+DATA_PATH_KEYS = ("path", "source", "dataset-path")
+"""The load generators' own options that may name a local file."""
 
 
 class Load(Section):

@@ -6,8 +6,9 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from optiserve.config.benchmark import Workload
+from optiserve.config.benchmark import DATA_PATH_KEYS, Workload
 from optiserve.config.draft import Draft, absolute, default, existing, inside, section
+from optiserve.config.execution import COMMAND_KEYS
 from optiserve.config.fields import Problem, listed, lowered, suggestion
 from optiserve.config.settings import HUB_ID
 
@@ -53,11 +54,7 @@ def _execution(draft: Draft) -> None:
             del retry[key]
             message = f"execution.retry.{key} is ignored. The only key there is max_attempts."
             draft.notice(f"execution.retry.{key}", message)
-    for place, key in (
-        ("execution", "vllm_command"),
-        ("execution", "stop_command"),
-        ("quality", "command"),
-    ):
+    for place, key in COMMAND_KEYS:
         if (command := section(draft.data, place).get(key)) is not None:
             with inside(place, key):
                 draft.data[place][key] = _command(command, draft.base)
@@ -162,7 +159,7 @@ def _data_paths(draft: Draft, run: dict[str, Any]) -> None:
         if draft.stored or not isinstance(options, dict):
             continue
         for key, path in options.items():
-            is_path = key.lstrip("-").replace("_", "-") in ("path", "source", "dataset-path")
+            is_path = key.lstrip("-").replace("_", "-") in DATA_PATH_KEYS
             if is_path and isinstance(path, str) and path.strip():
                 options[key] = str(existing(path, Path.cwd(), draft.base) or path)
 

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from optiserve.config.document import escape_variables, read_document, read_text
+from optiserve.config.execution import COMMAND_KEYS
 from optiserve.config.loading import build_config
 from optiserve.config.secrets import Redactor, is_distinctive, secrets_in
 from optiserve.config.study import StudyConfig
@@ -28,11 +29,7 @@ def config_data(config: StudyConfig) -> dict[str, Any]:
     # A plain secret is hidden only where it stands as one: `test` may also name the study.
     known = filter(is_distinctive, {*secrets_in(data), *config.origin.secrets})
     redacted: dict[str, Any] = Redactor(known).data(data)
-    for place, key in (
-        ("execution", "vllm_command"),
-        ("execution", "stop_command"),
-        ("quality", "command"),
-    ):
+    for place, key in COMMAND_KEYS:
         if key in redacted.get(place, ()):
             redacted[place][key] = Redactor(secrets_in(data[place][key])).argv(redacted[place][key])
     return redacted

@@ -25,6 +25,12 @@ def _words(value: object) -> object:
 
 
 Command = Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)]
+COMMAND_KEYS = (
+    ("execution", "vllm_command"),
+    ("execution", "stop_command"),
+    ("quality", "command"),
+)
+"""Every `Command` of a study, by section and key: text is split, and secrets are redacted."""
 
 
 def _devices(value: object) -> list[str]:

@@ -4,11 +4,11 @@ import hashlib
 import json
 from pathlib import Path
 
+from optiserve.config.benchmark import DATA_PATH_KEYS
 from optiserve.config.dump import config_data
 from optiserve.config.study import StudyConfig
 
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".gguf"}
-_DATA_PATHS = ("path", "source", "dataset-path")
 
 
 def study_identity(config: StudyConfig) -> dict[str, str]:
@@ -62,7 +62,7 @@ def _data_files(config: StudyConfig) -> list[Path]:
     names: list[object] = []
     for run in config.benchmark.runs:
         names.append(run.workload and run.workload.dataset)
-        names += [options.get(key) for options in (*run.data, run.args) for key in _DATA_PATHS]
+        names += [options.get(key) for options in (*run.data, run.args) for key in DATA_PATH_KEYS]
     return [Path(name) for name in names if isinstance(name, str) and Path(name).is_file()]
 
 

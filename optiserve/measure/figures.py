@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from optiserve.config.metrics import THROUGHPUTS
 from optiserve.config.optimization import Constraint, Objective
 from optiserve.measure.metrics import latencies, measured
 from optiserve.records.errors import InputError
 from optiserve.records.metrics import Metrics
 from optiserve.records.request import LoadLevel
 
-_THROUGHPUTS = ("requests_per_second", "output_tokens_per_second", "total_tokens_per_second")
 _LATENCIES = {
     "time_to_first_token_ms": "ttft",
     "time_per_output_token_ms": "tpot",
@@ -30,7 +30,7 @@ def unit(objective: Objective) -> str:
     """Empty for a load generator's own field."""
     if objective.metric in _LATENCIES:
         return "ms"
-    if objective.metric in _THROUGHPUTS:
+    if objective.metric in THROUGHPUTS:
         return "req/s" if objective.metric == "requests_per_second" else "tok/s"
     return _GOODPUT_UNITS.get(objective.metric, "")
 
@@ -53,7 +53,7 @@ def figure(
         return metrics.goodput / watts
     if name in _GOODPUT_UNITS:
         return metrics.goodput / (gpus if name == "goodput_per_gpu" else 1)
-    if name in _THROUGHPUTS:
+    if name in THROUGHPUTS:
         return float(getattr(metrics, name))
     if name in _LATENCIES:
         samples = latencies(measured(level), _LATENCIES[name])
@@ -68,6 +68,6 @@ def figure(
     if name not in level.reported:
         raise InputError(
             f"The load generator did not report {name}.\n"
-            f"Choose goodput or one of: {', '.join([*_THROUGHPUTS, *_LATENCIES])}."
+            f"Choose goodput or one of: {', '.join([*THROUGHPUTS, *_LATENCIES])}."
         )
     return level.reported[name]
