@@ -1,4 +1,4 @@
-"""A trial's outcome as the terminal shows them."""
+"""A trial's score and outcome as the terminal shows them."""
 
 from optiserve.config.study import StudyConfig
 from optiserve.measure.figures import unit

@@ -1,0 +1,1 @@
+"""Workers on their own GPUs, cores and ports. Nothing else imports Ray."""

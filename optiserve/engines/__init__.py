@@ -1,0 +1,1 @@
+"""What serves a candidate: real vLLM, the simulator, or a table of measured rows."""

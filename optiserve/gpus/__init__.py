@@ -1,0 +1,1 @@
+"""The card catalogue, and the devices of this machine. Nothing else imports NVML."""

@@ -1,0 +1,1 @@
+"""The load generators, which give the same request records, and supervised processes."""

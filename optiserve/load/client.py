@@ -49,7 +49,7 @@ def python_path(environment: Mapping[str, str]) -> str:
     return os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), ours]))
 
 
-def usable_cores(cores: Sequence[int]) -> int:
+def core_count(cores: Sequence[int]) -> int:
     """How many cores a worker has, given its own, if it was allotted any."""
     if cores:
         return len(cores)

@@ -1,0 +1,1 @@
+"""What can be known without a launch: model shape, memory fit, speed, a space to search."""

@@ -142,7 +142,7 @@ def _strain(ttft: float, tpot: float, output: int, slo: Slo | None) -> float:
 def guess_capacity(
     step: StepTime, lengths: Lengths, slo: Slo | None, kv_cache_tokens: int | None = None
 ) -> float:
-    """About the highest Poisson rate inside the SLO; 0 if a lone request misses them."""
+    """About the highest Poisson rate inside the SLO; 0 if a lone request misses it."""
     replica = _Replica(step, lengths, kv_cache_tokens)
     low, high, rate = 0.01, replica.most_running, 0.0
     for _ in range(14):

@@ -13,7 +13,7 @@ from pathlib import Path
 from optiserve.config.benchmark import Run
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
-from optiserve.load.client import Bottleneck, client_environment, python_path, usable_cores
+from optiserve.load.client import Bottleneck, client_environment, core_count, python_path
 from optiserve.load.generator import LoadResult, Target
 from optiserve.load.guidellm.job import ABANDON, READY, Job
 from optiserve.load.process import Process
@@ -189,7 +189,7 @@ class _Child:
 def _child_environment(environment: Mapping[str, str], cores: tuple[int, ...]) -> dict[str, str]:
     """The study file alone shapes the load, so GuideLLM's own variables are left out but one."""
     # Half of the cores, since the server's front end needs the rest.
-    processes = min(_MOST_PROCESSES, max(1, usable_cores(cores) // 2))
+    processes = min(_MOST_PROCESSES, max(1, core_count(cores) // 2))
     chosen = environment.get(PROCESSES_VARIABLE, str(processes))
     if not chosen.isdecimal() or int(chosen) < 1:
         raise InputError(f"{PROCESSES_VARIABLE} is {chosen!r}.\nSet it to a positive integer.")
