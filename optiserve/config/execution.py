@@ -98,7 +98,7 @@ class Ports(Section):
 
 class Retry(Section):
     max_attempts: Count = 3
-    """Launches of one trial in all, when the machine is to blame."""
+    """Launches of one trial in all: after a fault of the machine, and if written, a timeout."""
 
 
 class Execution(Section):

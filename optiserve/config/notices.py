@@ -90,8 +90,6 @@ def _unlike_vllm_optimizer(config: StudyConfig) -> Iterator[Notice]:
             message = "requests cancelled at max_duration are cut off, and do not count as failed."
             yield f"benchmark.runs.{index}.constraints", message
             break
-    if "execution.retry.max_attempts" in written:
-        yield "execution.retry", "only faults of the machine are retried, not a start-up timeout."
     for name in (*config.server, *config.tune):
         if "_" in name.partition(".")[2]:
             place = "server" if name in config.server else "tune"
