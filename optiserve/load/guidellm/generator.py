@@ -41,9 +41,7 @@ class GuideLlm:
         self._slo = config.slo
         self._cores = cores
         self._redactor = Redactor.of(config, environment)
-        # The rest of `env`, such as LD_PRELOAD, is meant for vLLM.
-        ours = {k: v for k, v in config.env.items() if k.startswith(("HF_", "GUIDELLM__"))}
-        self._environment = _child_environment({**environment, **ours}, cores)
+        self._environment = _child_environment({**environment, **config.env}, cores)
         self._child: _Child | None = None
         self._lock = threading.Lock()
         self._abandoned = threading.Event()
