@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from optiserve.config.study import StudyConfig
 from optiserve.records.trial import TrialResult
 
 
@@ -40,6 +41,15 @@ def find_drift(
         elif abs(moved := _change(first.score, fmean(scores))) > threshold:
             found.append(f"{first.trial} moved {moved:+.1%} from the search to its reruns")
     return found
+
+
+def drift_in_planned_rounds(
+    config: StudyConfig, searched: Sequence[TrialResult], reruns: Sequence[TrialResult]
+) -> list[str]:
+    """The drift that earns one more round. It stands even if that round averages it away."""
+    validation = config.analysis.finalist_validation
+    planned = [r for r in reruns if validation and (r.trial.round or 0) <= validation.rounds]
+    return find_drift(searched, planned, config.analysis.drift_threshold)
 
 
 def _change(before: float, after: float) -> float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from optiserve.config.study import StudyConfig
-from optiserve.measure.drift import find_drift
+from optiserve.measure.drift import drift_in_planned_rounds, find_drift
 from optiserve.measure.figures import unit
 from optiserve.measure.gain import Gain, gains
 from optiserve.measure.quality import check_output
@@ -58,7 +58,8 @@ def decide(
             if check
             else f"{ACCURACY_UNTESTED}, and trial {winner} changes {changed}. {remedy}"
         )
-    if drifts := find_drift(searched, reruns, config.analysis.drift_threshold):
+    drifts = find_drift(searched, reruns, config.analysis.drift_threshold)
+    if drifts := drifts or drift_in_planned_rounds(config, searched, reruns):
         notes.append(
             f"Drift: {'; '.join(drifts)}. Look for other load on the machine, "
             "or measure more requests a repeat."

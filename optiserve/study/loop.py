@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from optiserve.cluster.worker import Worker
-from optiserve.measure.drift import find_drift
+from optiserve.measure.drift import drift_in_planned_rounds
 from optiserve.measure.verdict import best_of, decide
 from optiserve.records.machine import Machine
 from optiserve.records.run import SearchEnd
@@ -158,8 +158,7 @@ class _Loop:
             return
         for number in range(1, validation.rounds + 1):
             await self._rerun_round(field, number, validation.rounds)
-        planned = [r for r in self._run.reruns if (r.trial.round or 0) <= validation.rounds]
-        if find_drift(field, planned, self._config.analysis.drift_threshold):
+        if drift_in_planned_rounds(self._config, field, self._run.reruns):
             await self._rerun_round(field, validation.rounds + 1, validation.rounds + 1)
 
     async def _rerun_round(self, field: list[TrialResult], number: int, rounds: int) -> None:

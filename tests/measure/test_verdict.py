@@ -112,6 +112,11 @@ def test_each_kind_of_drift_is_reported():
     ]
 
 
+def test_the_drift_that_earned_a_round_is_reported_even_if_that_round_undid_it():
+    verdict = verdict_of({0: [10.0, 9.3, 10.0], 1: [10.0, 10.0, 10.0]})
+    assert "the baseline moved -7.0%" in " ".join(verdict.notes)
+
+
 def says(likely, probability):
     top = {likely: math.log(probability), "other": math.log(0.99 - probability)}
     return [Completion(likely * 4, [likely] * 4, [top] * 4)]
