@@ -93,7 +93,7 @@ def guidellm_benchmarks(output: Path) -> list[dict[str, Any]]:
     return [
         benchmark
         for report in reports
-        if isinstance(report, dict) and "metadata" in report
+        if isinstance(report, dict) and "metadata" in report and "benchmarks" in report
         for benchmark in report["benchmarks"]
     ]
 
