@@ -20,6 +20,8 @@ PATIENCE = 90.0
 STEADY_LATENCIES = 12
 """A probe lasts this many request latencies, so that its ramp-up is a small part."""
 LIGHT_REQUESTS = 8
+HURRIED_SHARE = 0.2
+"""Of the fewest requests, a load that is short of time still sends this share: two may miss."""
 WIDEST_MARGIN = 0.13
 """With very few requests a back-off now and then is better than giving more away every time."""
 
@@ -40,13 +42,17 @@ class LoadSearch:
     """Ask `next` for a probe and `tell` its measurement, until `next` gives None.
 
     `start` is a guess at the capacity. With none, or one so low that trying it would take long,
-    the first probe is a burst, whose throughput is the guess.
+    the first probe is a burst, whose throughput is the guess. With `seconds`, precision is given
+    up to keep each load about that short; the steady state is not.
     """
 
-    def __init__(self, workload: Workload, slo: Slo, start: float | None = None) -> None:
+    def __init__(
+        self, workload: Workload, slo: Slo, start: float | None = None, seconds: float | None = None
+    ) -> None:
         self._workload = workload
         self._slo = slo
         self._start = start
+        self._seconds = seconds or math.inf
         # Ten misses must be allowed, or one unlucky request would decide. 100% is sized as 99%.
         self._fewest = workload.requests or math.ceil(round(10 / (1 - slo.attainment or 0.01), 6))
         self._readings: list[Reading] = []
@@ -128,8 +134,16 @@ class LoadSearch:
     @property
     def warnings(self) -> list[str]:
         """What makes the result less than the server's capacity, or less sure."""
-        if self._estimate is None or not self._held() or self._workload.requests is None:
+        if self._estimate is None or not self._held():
             return []
+        if self._workload.requests is None:
+            requests = self._size(self._estimate.rate)
+            if requests >= self._fewest:
+                return []
+            return [
+                f"The budget leaves time for {requests} requests a load, which place the capacity "
+                f"to about {probe_noise(requests):.0%}. Raise it in a new run for a sharper figure."
+            ]
         in_flight = self._estimate.rate * self._latency(self._estimate.rate)
         if self._workload.requests >= 5 * in_flight:
             return []
@@ -146,7 +160,8 @@ class LoadSearch:
         return Probe(self._start, requests, self._backlog(self._start, requests))
 
     def _burst(self) -> Probe:
-        return Probe(float(self._fewest), self._fewest)
+        """In a hurry, sized for a server as slow as one request a second."""
+        return Probe(float(self._fewest), self._workload.requests or self._in_time(self._fewest, 1))
 
     def _held(self) -> bool:
         return any(reading.holds for reading in self._readings)
@@ -217,10 +232,14 @@ class LoadSearch:
         if not latency:
             seen = (reading.latency or math.inf for reading in self._readings)
             latency = min([self._longest_latency(), *seen, PATIENCE / STEADY_LATENCIES])
-        if not precise:
-            return max(self._fewest, math.ceil(rate * latency * STEADY_LATENCIES * 2 / 3))
         steady_state = rate * latency * STEADY_LATENCIES
-        return math.ceil(max(self._fewest, steady_state, min(PRECISE_REQUESTS, rate * PATIENCE)))
+        if not precise:
+            return max(self._in_time(self._fewest, rate), math.ceil(steady_state * 2 / 3))
+        wanted = max(self._fewest, min(PRECISE_REQUESTS, rate * PATIENCE))
+        return max(self._in_time(wanted, rate), math.ceil(steady_state))
+
+    def _in_time(self, requests: float, rate: float) -> int:
+        return math.ceil(min(requests, max(rate * self._seconds, HURRIED_SHARE * self._fewest)))
 
     def _backlog(self, rate: float, requests: int) -> Backlog:
         """By Little's law a queue of rate x limit is at the limit; this is well past it."""

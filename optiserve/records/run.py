@@ -42,6 +42,11 @@ class RunState:
     effective: dict[str, FlagValue] = field(default_factory=dict)
     """The baseline's settings with vLLM's defaults filled in, as the planner knows them."""
     notices: list[str] = field(default_factory=list)
+    load_seconds: float | None = None
+    """How short the budget keeps a load of a capacity search.
+
+    It stays when the budget is raised: longer loads score closer to the capacity, and would win.
+    """
     search_end: SearchEnd | None = None
     verdict: Verdict | None = None
     error: str | None = None

@@ -58,8 +58,8 @@ class Queue:
         self.seconds += seconds
         return Measurement([LoadLevel(requests, (0, seconds))], seconds)
 
-    def search(self, slo, start=None, requests=None):
-        search = LoadSearch(WORKLOAD.model_copy(update={"requests": requests}), slo, start)
+    def search(self, slo, start=None, requests=None, seconds=None):
+        search = LoadSearch(WORKLOAD.model_copy(update={"requests": requests}), slo, start, seconds)
         while (probe := search.next()) is not None:
             self.probes.append(probe)
             search.tell(probe, self.measure(probe))
@@ -98,6 +98,29 @@ def test_requests_far_quicker_than_the_rest_do_not_stall_the_search(start):
     found = Mixed(8, 0.4).search(Slo(ttft="1s", tpot="100ms"), start).result()
 
     assert 17 < found.rate < 20
+
+
+def test_short_loads_find_a_slow_servers_capacity_in_a_fraction_of_the_time_and_say_how_roughly():
+    slo = Slo(e2e="3s")
+    full, hurried = ([Queue(1, 0.5, seed) for seed in range(9)] for _ in "12")
+    patient = [queue.search(slo) for queue in full]
+    searches = [queue.search(slo, seconds=15) for queue in hurried]
+
+    assert sum(q.seconds for q in hurried) < 0.35 * sum(q.seconds for q in full)
+    rate = median(search.result().rate for search in searches)
+    assert rate == pytest.approx(2 * one_seat_capacity(5), rel=0.15)
+    assert all("requests a load, which place" in search.warnings[0] for search in searches)
+    assert not any(search.warnings for search in patient)
+
+
+def test_short_loads_still_reach_a_steady_state_and_leave_a_given_count_alone():
+    slo = Slo(e2e="6s")
+    found = Queue(64, 4.0).search(slo, start=10, seconds=1).result()
+    assert found.requests / found.rate >= 12 * 4.0
+
+    given = Queue(1, 0.5)
+    given.search(slo, requests=300, seconds=1)
+    assert {probe.requests for probe in given.probes} == {300}
 
 
 def test_a_queue_that_grows_does_not_hold_though_every_request_meets_the_slo():
