@@ -37,7 +37,8 @@ def decide(
     `searched` includes the baseline. `lossy` gives, by trial number, the settings in which a
     trial differs from the baseline and which are not known to leave the output alone.
     """
-    if reruns:
+    reruns = [rerun for rerun in reruns if not rerun.out_of_time]
+    if any(not rerun.trial.is_baseline for rerun in reruns):
         verdict = _from_reruns(config, searched, reruns, lossy)
     else:
         verdict = _from_search(config, searched)
@@ -81,6 +82,8 @@ def _from_search(config: StudyConfig, searched: Sequence[TrialResult]) -> Verdic
     unrivalled = not any(r.state == "complete" for r in searched if r is not best)
     if best.trial.is_baseline and unrivalled and config.analysis.finalist_validation:
         cause = "no tuned trial held" if len(searched) > 1 else "no tuned trial was run"
+        if len(searched) > 1 and all(r.out_of_time for r in searched if r is not best):
+            cause = "no tuned trial ended inside the budget"
         return Verdict("keep_baseline", best.number, f"Keep the baseline: {cause}.")
     return Verdict(
         "inconclusive",

@@ -25,6 +25,8 @@ class FailureKind(StrEnum):
     CLIENT_FAILED = "client_failed"
     WORKER_LOST = "worker_lost"
     BROKEN_MACHINE = "broken_machine"
+    # Neither is: the trial is failed at once, and teaches nothing.
+    OUT_OF_TIME = "out_of_time"
 
     @property
     def label(self) -> str:
@@ -34,6 +36,10 @@ class FailureKind(StrEnum):
     @property
     def blames_machine(self) -> bool:
         return self in _MACHINE
+
+    @property
+    def blames_configuration(self) -> bool:
+        return not self.blames_machine and self is not FailureKind.OUT_OF_TIME
 
 
 _MACHINE = frozenset(

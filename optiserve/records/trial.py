@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from optiserve.records.candidate import Candidate
-from optiserve.records.failure import Failure
+from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.measurement import (
     Completion,
     Evaluation,
@@ -114,7 +114,11 @@ class TrialResult:
         return self.worker is not None
 
     @property
+    def out_of_time(self) -> bool:
+        return self.failure is not None and self.failure.kind is FailureKind.OUT_OF_TIME
+
+    @property
     def state(self) -> TrialState:
         if self.failure is None:
             return "complete"
-        return "failed" if self.failure.kind.blames_machine else "pruned"
+        return "pruned" if self.failure.kind.blames_configuration else "failed"

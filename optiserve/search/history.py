@@ -40,9 +40,9 @@ class Observation:
 
     @classmethod
     def of(cls, result: TrialResult, x: np.ndarray, point: Point | None) -> "Observation | None":
-        """None where the machine was to blame."""
+        """None where its end says nothing of its settings."""
         kind = result.failure.kind if result.failure else None
-        if kind is not None and kind.blames_machine:
+        if kind is not None and not kind.blames_configuration:
             return None
         crashed = kind is not None and kind not in _MEASURED
         values = [] if crashed else result.values

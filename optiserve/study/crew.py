@@ -167,7 +167,7 @@ class Crew:
             context.observer.notice(f"Trying {trial} again after {failure}")
             await station.settle()
 
-        station.strikes = station.strikes + 1 if result.state == "failed" else 0
+        station.strikes = station.strikes + 1 if failure and failure.kind.blames_machine else 0
         if failure and station.strikes >= MOST_STRIKES:
             self._retire(station, failure)
         result = replace(

@@ -22,6 +22,8 @@ from optiserve.study.timetable import Timetable
 
 T = TypeVar("T")
 
+_NO_ROOM = "the budget leaves no room for another trial"
+
 
 async def run_loop(
     context: Context,
@@ -55,6 +57,8 @@ class _Loop:
         self._notes: list[str] = []
 
     async def run(self) -> Verdict:
+        if not self._run.searched:
+            self._run.update(load_seconds=self._timetable.load_seconds)
         waiting = await self._consult(lambda: self._search.restore(self._run.searched))
         self._record_refusals()
         await self._measure_baseline(waiting)
@@ -63,6 +67,7 @@ class _Loop:
             async for result in self._crew.run(waiting, self._ask, self._race):
                 await self._tell(result)
             self._end_search()
+        self._note_missing_trials()
         await self._rerun_interleaved(await self._choose_finalists())
         return self._decide()
 
@@ -102,7 +107,7 @@ class _Loop:
         if failure := common_failure(self._run.searched):
             return f"every launch failed for one reason ({failure})"
         if not self._timetable.has_room_for_trial():
-            return "the budget leaves no room for another trial"
+            return _NO_ROOM
         return None
 
     def _search_is_open(self) -> bool:
@@ -129,6 +134,13 @@ class _Loop:
         self._run.update(search_end=SearchEnd(reason, limits.trials, limits.budget))
         self._context.observer.notice(f"The search has ended: {reason}.")
 
+    def _note_missing_trials(self) -> None:
+        end, baseline = self._run.state.search_end, self._baseline
+        tuned = [r for r in self._run.searched if r.launched and r is not baseline]
+        if baseline and end and end.reason == _NO_ROOM and all(r.out_of_time for r in tuned):
+            budget = self._timetable.budget_for([baseline, baseline], trials=1)
+            self._note_shortage("for a tuned trial", budget)
+
     async def _choose_finalists(self) -> list[TrialResult]:
         """The baseline and the best trials, as many as the budget can still rerun."""
         validation = self._config.analysis.finalist_validation
@@ -147,39 +159,49 @@ class _Loop:
         if finalists and self._timetable.has_room_for(field):
             return field
         if finalists:
-            self._notes.append(
-                "The budget left no time to rerun a finalist. Raise it and --resume."
-            )
+            self._note_shortage("to rerun a finalist", self._timetable.budget_for(field))
         return []
+
+    def _note_shortage(self, purpose: str, budget: float) -> None:
+        minutes = math.ceil(budget / 60)
+        self._notes.append(
+            f"The budget left no time {purpose}. Raise it to {minutes}m or more and --resume."
+        )
 
     async def _rerun_interleaved(self, field: list[TrialResult]) -> None:
         validation = self._config.analysis.finalist_validation
         if validation is None or not field:
             return
         for number in range(1, validation.rounds + 1):
-            await self._rerun_round(field, number, validation.rounds)
+            if not await self._rerun_round(field, number, validation.rounds):
+                return
         if drift_in_planned_rounds(self._config, field, self._run.reruns):
             await self._rerun_round(field, validation.rounds + 1, validation.rounds + 1)
 
-    async def _rerun_round(self, field: list[TrialResult], number: int, rounds: int) -> None:
-        """Every other round runs backwards, so that a steady drift favours nobody."""
+    async def _rerun_round(self, field: list[TrialResult], number: int, rounds: int) -> bool:
+        """Whether it was run whole. Every other one runs backwards, so a drift favours nobody."""
         done = {rerun.number for rerun in self._run.reruns if rerun.trial.round == number}
         # A finalist that was pruned once cannot win, so it is not launched again.
         out = {
             r.number for r in self._run.reruns if r.state == "pruned" and not r.trial.is_baseline
         }
         if all(one.number in out for one in field if not one.trial.is_baseline):
-            return
+            return False
         order = [one for one in field if one.number not in done | out][:: 1 if number % 2 else -1]
         if not done and not self._timetable.has_room_for(order):
             self._notes.append(f"The budget left no time for round {number} of the finalists.")
-            return
+            return False
         for position, one in enumerate(order):
             left = order[position:] + field * (rounds - number)
             seconds = self._timetable.reruns_left(left)
             finished = len(self._run.reruns)
             self._announce("finalists", finished, finished + len(left), seconds)
-            await self._crew.run_alone(replace(one.trial, round=number), field)
+            rerun = replace(one.trial, round=number)
+            in_time = self._timetable.has_room_to_start(one)
+            if not in_time or (await self._crew.run_alone(rerun, field)).out_of_time:
+                self._notes.append(f"The budget ran out in round {number} of the finalists.")
+                return False
+        return True
 
     def _decide(self) -> Verdict:
         searched = self._run.searched

@@ -11,6 +11,8 @@ SAFETY = 1.1
 """Launches vary, and a finalist round that does not fit costs the verdict its interval."""
 FINALISTS_SHARE = 0.6
 """Rather than give more of a budget than this to reruns, fewer finalists are rerun."""
+LOADS_IN_A_BUDGET = 120
+"""A launch that finds its capacity takes about seven loads, and a study needs a dozen launches."""
 
 
 class Timetable:
@@ -24,6 +26,11 @@ class Timetable:
         self._budget = context.config.optimization.budget or math.inf
         self._validation = context.config.analysis.finalist_validation
 
+    @property
+    def load_seconds(self) -> float | None:
+        """How long each load of a capacity search may be."""
+        return None if math.isinf(self._budget) else self._budget / LOADS_IN_A_BUDGET
+
     def has_room_for_trial(self) -> bool:
         """Whether a whole trial fits before the time that is kept for the finalists."""
         if math.isinf(self._budget):
@@ -33,6 +40,16 @@ class Timetable:
     def has_room_for(self, launches: Sequence[TrialResult], rounds: int = 1) -> bool:
         """Whether these trials can all be rerun `rounds` times inside the budget."""
         return self._clock.now() + rounds * sum(map(self._rerun, launches)) <= self._budget
+
+    def has_room_to_start(self, launch: TrialResult) -> bool:
+        """Whether its server would be up, at least. A rerun may prove quicker than its estimate."""
+        return self._clock.now() + (launch.server.seconds if launch.server else 0) < self._budget
+
+    def budget_for(self, launches: Sequence[TrialResult], trials: int = 0) -> float:
+        """The least that would allow so many more trials, and all rounds of these reruns."""
+        rounds = self._validation.rounds if self._validation else 0
+        ahead = trials * self._whole_trial() + rounds * self.reruns_left(launches)
+        return self._clock.now() + SAFETY * ahead
 
     def search_left(self, trials: int | None) -> float | None:
         """Seconds to the end of the study, with `trials` still to finish."""

@@ -77,7 +77,8 @@ class Attempt:
     async def _find_load(self, run: Run) -> None:
         if run.workload is None or not run.workload.capacity or self._config.slo is None:
             return
-        search = LoadSearch(run.workload, self._config.slo, self._first_guess(run))
+        seconds = self._context.run.state.load_seconds
+        search = LoadSearch(run.workload, self._config.slo, self._first_guess(run), seconds)
         self._searches[run.name] = search
         while (probe := search.next()) is not None:
             repeat = self._next_repeat(run.name, "probe")
@@ -162,10 +163,23 @@ class Attempt:
         return Repeat(name, index, seed, levels=[], seconds=0.0, kind=kind)
 
     async def _measure(self, load: Run, seed: int, give_up: Backlog | None = None) -> Measurement:
+        self._keep_to_budget(load)
         measurement = await self._step(self._worker.measure(load, seed, give_up))
         if load.name not in self._searches:
             return measurement
         return replace(measurement, levels=[steady(level) for level in measurement.levels])
+
+    def _keep_to_budget(self, load: Run) -> None:
+        """A study that has no result yet goes on: a late answer is worth more than none."""
+        budget, context = self._config.optimization.budget, self._context
+        if budget is None:
+            return
+        lengths = [repeat.seconds for repeat in self._tally.repeats if repeat.run == load.name][-1:]
+        if (workload := load.workload) and workload.rate and workload.requests:
+            lengths.append(workload.requests / workload.rate)
+        late = context.clock.now() + max(lengths, default=0.0) > budget
+        if late and any(result.state == "complete" for result in context.run.searched):
+            raise StepFailed(FailureKind.OUT_OF_TIME, "its next load would end after the budget")
 
     def _add(self, repeat: Repeat, measurement: Measurement) -> None:
         self._context.run.keep(self._trial, repeat, measurement)

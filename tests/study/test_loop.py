@@ -185,6 +185,43 @@ def test_a_budget_holds_with_time_kept_for_the_finalists(budget, finalists):
     assert verdict.outcome == ("better" if finalists else "inconclusive")
 
 
+def slow_start(seconds, *numbers):
+    """Those launches, counted from 1, take this long to start."""
+    count = iter(range(1, 1000))
+    return lambda launch: seconds if next(count) in numbers else LAUNCH_SECONDS
+
+
+def test_a_trial_that_would_overrun_the_budget_is_cut_and_blames_nothing():
+    script = Script(by_seats, slow_start(355, 2), optimization={"budget": 500})
+    verdict = script.play()
+    cut = script.run.searched[1]
+    assert script.clock.now() <= 500
+    assert (cut.state, cut.failure.kind, cut.attempts) == ("failed", FailureKind.OUT_OF_TIME, 1)
+    assert script.study.trials[1].state == TrialState.FAIL
+    assert verdict.summary == "Keep the baseline: no tuned trial ended inside the budget."
+
+
+def test_a_baseline_is_measured_whole_however_short_the_budget_and_names_one_that_would_do():
+    script = Script(by_seats, optimization={"budget": 60})
+    verdict = script.play()
+    assert [len(result.scores) for result in script.run.searched] == [3]
+    assert "no time for a tuned trial. Raise it to 15m or more" in verdict.notes[0]
+    assert Script(by_seats, optimization={"budget": "15m"}).play().outcome == "better"
+
+
+@pytest.mark.parametrize(("slow", "round_", "outcome"), [(4, 1, "inconclusive"), (6, 2, "better")])
+def test_a_rerun_that_the_budget_cuts_does_not_count_against_its_finalist(slow, round_, outcome):
+    seconds = 1000 - 130 * (slow - 1) - 15
+    script = Script(
+        by_seats, slow_start(seconds, slow), tune=tune(3), optimization={"budget": 1000}
+    )
+    verdict = script.play()
+    assert script.clock.now() <= 1000
+    assert script.run.reruns[-1].out_of_time
+    assert (verdict.outcome, verdict.winner) == (outcome, 1)
+    assert verdict.notes == [f"The budget ran out in round {round_} of the finalists."]
+
+
 def test_a_fixed_rate_that_the_baseline_serves_whole_earns_the_advice_to_search_the_load():
     verdict = Script(lambda launch: level(100, rate=10.0)).play()
     assert verdict.outcome == "keep_baseline"

@@ -72,6 +72,23 @@ def test_new_leaves_an_unfinished_run_alone_and_a_finished_run_is_not_reopened(s
     assert len(folders) == 3
 
 
+def test_a_budget_shortens_the_loads_and_raising_it_keeps_their_length(tmp_path):
+    def study(budget):
+        workload = {"prompt_tokens": 4096, "output_tokens": 2, "requests": None, "load": "capacity"}
+        return simulated_study(
+            tmp_path, workload=workload, slo={"ttft": "500ms"}, optimization={"budget": budget}
+        )
+
+    def longest(run):
+        return max(repeat.seconds for result in run.searched for repeat in result.repeats)
+
+    first = run_here(study("6m"))
+    assert first.state.seconds <= 360
+    more = run_here(study("10h"), resume=first.layout.folder)
+    assert len(more.searched) > len(first.searched)
+    assert longest(more) < longest(run_here(study("10h"), new=True)) / 3
+
+
 def test_raising_trials_extends_a_finished_run_with_fresh_finalists(study):
     study = merged(study, {"tune": {"max-num-seqs": {"min": 10, "max": 32, "step": 2}}})
     first = run_here(merged(study, {"optimization": {"sampler": "tpe", "trials": 2}}))
