@@ -1,5 +1,6 @@
 """The arithmetic behind the figures: load curves and their knee, fronts, and the time taken."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -10,6 +11,8 @@ from optiserve.report.comparison import Side
 
 _SAME_LOAD = 1.03
 """A capacity search lands on many rates a hair apart, whose scatter is noise and not a curve."""
+_FAR_PAST = 3.0
+"""A probe at more than this many times the capacity, as the opening burst, squashes the curve."""
 _PHASES = {"probe": "finding the load", "warmup": "warm-up repeats", "scored": "scored repeats"}
 
 
@@ -31,6 +34,7 @@ def load_points(side: Side, run: str, metric: str) -> list[CurvePoint]:
         if repeat.run == run and repeat.kind != "warmup"
         for level in repeat.levels
         if level.metrics.succeeded and (metric == "goodput" or getattr(level.metrics, metric))
+        if (level.rate or 0.0) <= _FAR_PAST * launch.capacity.get(run, math.inf)
     ]
     is_rate = any(level.rate for level in levels)
     loads = [(level.rate if is_rate else level.concurrency, level.metrics) for level in levels]
