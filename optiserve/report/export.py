@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from optiserve.records.errors import InputError, OptiserveError
+from optiserve.records.failure import FailureKind
 from optiserve.records.phrases import ACCURACY_UNTESTED
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import chosen_trial
@@ -60,13 +61,15 @@ def _cautions(stored: StoredRun, result: TrialResult) -> Iterator[str]:
     state, verdict = stored.state, stored.state.verdict
     if state.engine != "vllm":
         yield f"These settings come from the {state.engine} engine: no server has run them."
-    if result.failure:
+    won = verdict is not None and verdict.winner == result.number
+    # A winner that racing stopped was measured in full by its reruns.
+    if result.failure and not (won and result.failure.kind is FailureKind.LOST_RACE):
         yield f"{str(result.trial).capitalize()} is {result.state} ({result.failure})."
     if verdict is None:
         yield f"The run has no verdict, so nothing confirms {result.trial}."
     elif verdict.winner != result.number or verdict.outcome != "better":
         yield f"This is {result.trial}. The verdict: {verdict.summary}"
-    if verdict and verdict.winner == result.number:
+    if verdict and won:
         yield from (note for note in verdict.notes if note.startswith(ACCURACY_UNTESTED))
     if secrets := Deployment.of(stored, result).secrets:
         yield f"No secret is stored. Set {listing(secrets)} where the server starts."

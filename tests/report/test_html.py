@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 import yaml
 
+from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.measurement import GpuUsage
+from optiserve.report.export import export_trial
 from optiserve.report.html import write_report
 from optiserve.store.stored import read_run
 from tests.report.runs import command, quick_run, rewrite, small_run
@@ -35,6 +37,17 @@ def test_the_first_screen_holds_the_decision(finished):
         assert f"{figure:+.1%}" in first
     assert "max-num-seqs 8 → 32" in first
     assert "vllm serve Qwen/Qwen3-8B --max-num-seqs 32" in first
+
+
+def test_a_winner_that_racing_stopped_and_a_trial_that_the_budget_cut_are_shown(copied):
+    ends = {
+        1: {"failure": Failure(FailureKind.OUT_OF_TIME, "too late"), "values": [], "repeats": []},
+        3: {"failure": Failure(FailureKind.LOST_RACE, "passed over")},
+    }
+    stored = rewrite(copied, lambda r: r if r.trial.round else replace(r, **ends.get(r.number, {})))
+    assert "vllm serve Qwen/Qwen3-8B --max-num-seqs 32" in text_of(stored, "verdict")
+    assert "too late" in text_of(stored, "trials")
+    assert not any("pruned" in notice for notice in export_trial(stored, "command").notices)
 
 
 def test_cost_and_energy_follow_from_the_fresh_launches(copied):
