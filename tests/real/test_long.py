@@ -32,6 +32,26 @@ def test_a_study_on_real_vllm_reaches_only_loopback(tmp_path):
     assert outside(addresses) == {}
 
 
+@pytest.mark.timeout(3600)
+def test_four_lines_and_a_budget_reach_a_verdict_in_time(tmp_path):
+    """Every other key is at its default: compiled servers, a capacity search, fresh reruns."""
+    study = {
+        "server": {"model": MODEL},
+        "workload": {"prompt_tokens": 8, "output_tokens": 2},
+        "slo": {"ttft": "2s", "tpot": "1s"},
+        "tune": "auto",
+        "optimization": {"budget": "45m"},
+    }
+    done = run_program("study", write_study(tmp_path, study), cwd=tmp_path, timeout=3500)
+    print(done.stderr, done.stdout)
+    assert done.returncode == 0
+    run = read_run(tmp_path / "runs" / "study" / "latest")
+    assert run.baseline.capacity
+    assert run.state.seconds <= 45 * 60
+    assert {rerun.trial.is_baseline for rerun in run.reruns} == {True, False}
+    assert run.state.verdict.gain_interval is not None
+
+
 def test_a_found_capacity_holds_at_085_times_and_not_at_15_times(tmp_path):
     study = real_study(
         tmp_path,
