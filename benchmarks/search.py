@@ -1,6 +1,6 @@
 """What the search costs and finds, against other tuners' strategies.
 
-python -m benchmarks.search DATA_FOLDER [--item N]... [--seeds N] [--flip]
+python -m benchmarks.search DATA_FOLDER [--item N]... [--seeds N] [--trials N] [--flip]
 
 Each figure comes with its 95% interval and says whether its target is met. docs/search.md has
 the method.
@@ -48,12 +48,12 @@ def flipped(table: Table) -> Table:
     return replace(table, params=list(names.values())[::-1], rows=rows)
 
 
-def simulated(seeds: int) -> None:
+def simulated(seeds: int, trials: int | None) -> None:
     tables = {name: swept(study) for name, study in STUDIES.items()}
     for name, table in tables.items():
         crashes = sum(row.score is None for row in table.rows)
         print(f"  {name}: {len(table.params)} settings, {len(table.rows)} points, {crashes} fail")
-    contest = Contest(tables, seeds)
+    contest = Contest(tables, seeds, trials)
     contest.first_arrival()
     contest.recommendation()
 
@@ -63,11 +63,14 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds sweeps/")
     parser.add_argument("--item", type=int, action="append", choices=range(1, 7))
     parser.add_argument("--seeds", type=int, default=20, help="for each table")
+    parser.add_argument("--trials", type=int, help="limit our search to first come near the best")
     parser.add_argument("--flip", action="store_true", help="rename and reverse the sweeps' axes")
     args = parser.parse_args()
     wanted = args.item or range(1, 7)
     tables = read_sweeps(args.data) if min(wanted) <= 3 else {}
-    contest = Contest({k: flipped(t) if args.flip else t for k, t in tables.items()}, args.seeds)
+    contest = Contest(
+        {k: flipped(t) if args.flip else t for k, t in tables.items()}, args.seeds, args.trials
+    )
     items: dict[int, tuple[str, Callable[[], None]]] = {
         # First, while the allocator has no freed memory to hide growth in.
         6: ("32 simulated workers, 1,000 trials", scale),
@@ -75,7 +78,10 @@ def main() -> None:
         2: ("Measured sweeps: the pick after 120 GPU-minutes", contest.recommendation),
         3: ("Measured sweeps: warm starts", contest.warm_start),
         4: ("Verdicts on made-up tables", lambda: verdicts(20 * args.seeds)),
-        5: ("Simulated studies, with no prior and no screen", lambda: simulated(args.seeds)),
+        5: (
+            "Simulated studies, with no prior and no screen",
+            lambda: simulated(args.seeds, args.trials),
+        ),
     }
     for number, (title, measure) in items.items():
         if number in wanted:

@@ -27,7 +27,9 @@ class Cost:
 
 
 class Contest:
-    def __init__(self, tables: Mapping[str, Table], seeds: int) -> None:
+    def __init__(self, tables: Mapping[str, Table], seeds: int, trials: int | None = None) -> None:
+        """Without `trials`, our search may go on through every row, as the peers do."""
+        self._trials = trials
         self._tables = tables
         self._seeds = range(seeds)
         self._peers: dict[tuple[Peer, str], list[tuple[Cost, float]]] = {}
@@ -89,14 +91,14 @@ class Contest:
     def _ours(self, name: str) -> list[Cost]:
         if name not in self._cold:
             table = self._tables[name]
-            replay = Replay(table, trials=len(table.rows), noise=NOISE)
+            replay = Replay(table, trials=self._trials or len(table.rows), noise=NOISE)
             self._cold[name] = [_first_arrival(replay, table, seed) for seed in self._seeds]
         return self._cold[name]
 
     def _warmed(self, name: str, sources: Sequence[Table]) -> list[Cost]:
         table = self._tables[name]
         replays = [
-            Replay(table, trials=len(table.rows), noise=NOISE, warm_start=[source])
+            Replay(table, trials=self._trials or len(table.rows), noise=NOISE, warm_start=[source])
             for source in sources
         ]
         return [_first_arrival(replays[s % len(replays)], table, s) for s in self._seeds]
