@@ -14,6 +14,7 @@ INACTIVE = -1
 """The index of a setting whose `when` does not hold."""
 
 _LISTED = 4096
+_SHORTLIST = 10
 
 
 def same_value(a: FlagValue, b: FlagValue) -> bool:
@@ -36,6 +37,8 @@ class Axis:
         self.size = dimension.size
         self.ordered = dimension.ordered
         self.log = self.ordered and dimension.log and self.size > 1
+        self.breadth = max(1 - _SHORTLIST / self.size, 0.0) if self.ordered else 0.0
+        """From 0 for a few values picked one by one to 1 for a finely divided range."""
 
     def value(self, index: int) -> FlagValue:
         return self.dimension.value(index)

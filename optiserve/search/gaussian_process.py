@@ -19,17 +19,19 @@ _SHARED = 5
 
 # Beliefs before any trial, with targets standardised and coordinates from 0 to 1. A serving
 # setting mostly helps or hurts on its own, steadily, until it saturates.
-_RELEVANCE_SPREAD = 0.7
-_ADDITIVE_SHARE = 0.7
-_BEND = 0.4
+_RELEVANCE_SPREAD = 0.65
+_ADDITIVE_SHARE = 0.65
+_BEND = 0.15
 """The variance of a setting's curvature over that of its slope."""
 _BEND_LENGTH = 0.35
-_ROUGHNESS = 0.22
-_CHOICE_DISTANCE = 0.4
+_ROUGHNESS = 0.4
+_CHOICE_DISTANCE = 0.35
 """Two unordered choices are this far apart, squared."""
-_HINT_SLOPE, _HINT_DOUBT = 0.8, 0.5
+_LEVEL_VARIANCE = 2.5
+"""The mean of a few trials says little about the mean of the space."""
+_HINT_SLOPE, _HINT_DOUBT = 0.55, 0.8
 """The mean and deviation of a prior's weight."""
-_UNEXPLAINED = 0.5
+_UNEXPLAINED = 0.6
 """The share of variance that priors are expected to leave."""
 
 
@@ -54,18 +56,20 @@ class Kernels:
     Each row of `z` is one kernel's hyperparameters, standard normal under their prior.
     """
 
-    def __init__(self, z: np.ndarray, ordered: np.ndarray, sample: Sample) -> None:
+    def __init__(
+        self, z: np.ndarray, ordered: np.ndarray, sample: Sample, variance: float = 1.0
+    ) -> None:
         # Broad trends first. As trials add up, expect finer detail, or a wrong trend is never left.
-        detail = 2 ** min(max((len(sample.y) - 4) / 6, 0), 1)
+        detail = 1.8 ** min(max((len(sample.y) - 4) / 6, 0), 1)
         self.ordered = ordered
         relevance = np.exp(_RELEVANCE_SPREAD * z[:, _SHARED:])
         self.relevance = relevance / relevance.sum(axis=1, keepdims=True)
-        size = np.exp(z[:, 0]) * (_UNEXPLAINED if sample.hints.size else 1.0)
+        size = variance * np.exp(z[:, 0]) * (_UNEXPLAINED if sample.hints.size else 1.0)
         share = 1 / (1 + (1 / _ADDITIVE_SHARE - 1) * np.exp(-z[:, 1]))
         slopes = self.relevance * (1.4 * size * share)[:, None]
-        self.effects = np.hstack([slopes, slopes * detail * _BEND * np.exp(1.3 * z[:, 4:5])])
+        self.effects = np.hstack([slopes, slopes * detail * _BEND * np.exp(1.1 * z[:, 4:5])])
         self.joint = 2 * size * (1 - share)
-        self.length = np.exp(0.5 * z[:, 2]) / detail**0.75
+        self.length = 0.8 * np.exp(0.5 * z[:, 2]) / detail**0.75
         self.roughness = size * (_ROUGHNESS * np.exp(0.7 * z[:, 3])) ** 2
 
     def covariance(self, pairs: "Pairs") -> np.ndarray:
@@ -92,7 +96,7 @@ class Pairs:
         slope[~ordered], bend[~ordered] = ~differ, 0.0
         self.distances = squares.reshape(len(ordered), -1)
         self.effects = np.concatenate([slope, bend]).reshape(2 * len(ordered), -1)
-        self.common = (1.0 + _HINT_DOUBT**2 * (ha * hb).sum(axis=0)).ravel()
+        self.common = (_LEVEL_VARIANCE + _HINT_DOUBT**2 * (ha * hb).sum(axis=0)).ravel()
 
     @classmethod
     def between(
@@ -146,7 +150,8 @@ class GaussianProcess:
         self._z: np.ndarray | None = None
         self._seen = 0
 
-    def fit(self, sample: Sample, rng: np.random.Generator) -> Kernels:
+    def fit(self, sample: Sample, rng: np.random.Generator, variance: float = 1.0) -> Kernels:
+        """`variance` is how much the targets are expected to vary over the whole space."""
         if self._z is None:
             self._z = rng.normal(size=(_POPULATION, _SHARED + len(self._ordered)))
         count = len(sample.y)
@@ -155,35 +160,26 @@ class GaussianProcess:
         if count > _MOST_FITTED:
             sample = sample.take(best_and_spread(sample.y, _MOST_FITTED))
         if count > 2:
-            self._walk(sample, steps, rng)
+            self._walk(sample, variance, steps, rng)
         # On a large sample the kernels agree, so a few will do.
         kept = max(2, len(self._z) * _MOST_FITTED**2 // max(count, _MOST_FITTED) ** 2)
-        return Kernels(self._z[:kept], self._ordered, sample)
+        return Kernels(self._z[:kept], self._ordered, sample, variance)
 
-    def _walk(self, sample: Sample, steps: int, rng: np.random.Generator) -> None:
+    def _walk(self, sample: Sample, variance: float, steps: int, rng: np.random.Generator) -> None:
         """Crank-Nicolson proposals keep the prior, so the likelihood alone accepts them."""
         assert self._z is not None
         pairs = Pairs.between(self._ordered, sample.x, sample.x, sample.hints, sample.hints)
-        z, likelihood = self._z, self._log_likelihood(self._z, pairs, sample)
+
+        def likelihood_of(z: np.ndarray) -> np.ndarray:
+            return _log_likelihood(Kernels(z, self._ordered, sample, variance), pairs, sample)
+
+        z, likelihood = self._z, likelihood_of(self._z)
         for _ in range(steps):
             reach = 0.8 * (rng.random(z.shape) < 3 / z.shape[1])
             moved = np.sqrt(1 - reach**2) * z + reach * rng.normal(size=z.shape)
-            theirs = self._log_likelihood(moved, pairs, sample)
+            theirs = likelihood_of(moved)
             accepted = -rng.exponential(size=len(z)) < theirs - likelihood
             z[accepted], likelihood[accepted] = moved[accepted], theirs[accepted]
-
-    def _log_likelihood(self, z: np.ndarray, pairs: Pairs, sample: Sample) -> np.ndarray:
-        count = len(sample.y)
-        kernels = Kernels(z, self._ordered, sample)
-        # Bordered by the targets, the factor's last row is their whitened form: no solve needed.
-        bordered = np.full((len(z), count + 1, count + 1), 1e12)
-        bordered[:, :count, :count] = _noisy(kernels, pairs, sample.noise)
-        residual = sample.y - _prior_mean(sample.hints)
-        bordered[:, count, :count] = bordered[:, :count, count] = residual
-        factor = np.linalg.cholesky(bordered)
-        volume = np.log(np.diagonal(factor, axis1=1, axis2=2)[:, :count]).sum(axis=1)
-        likelihood: np.ndarray = -0.5 * (factor[:, count, :count] ** 2).sum(axis=1) - volume
-        return likelihood
 
 
 def best_and_spread(y: np.ndarray, count: int) -> np.ndarray:
@@ -193,6 +189,19 @@ def best_and_spread(y: np.ndarray, count: int) -> np.ndarray:
     order = np.argsort(-y, kind="stable")
     rest = np.linspace(count // 2, len(y) - 1, count - count // 2).astype(int)
     return np.concatenate([order[: count // 2], order[rest]])
+
+
+def _log_likelihood(kernels: Kernels, pairs: Pairs, sample: Sample) -> np.ndarray:
+    count = len(sample.y)
+    covariance = _noisy(kernels, pairs, sample.noise)
+    # Bordered by the targets, the factor's last row is their whitened form: no solve needed.
+    bordered = np.full((len(covariance), count + 1, count + 1), 1e12)
+    bordered[:, :count, :count] = covariance
+    bordered[:, count, :count] = bordered[:, :count, count] = sample.y - _prior_mean(sample.hints)
+    factor = np.linalg.cholesky(bordered)
+    volume = np.log(np.diagonal(factor, axis1=1, axis2=2)[:, :count]).sum(axis=1)
+    likelihood: np.ndarray = -0.5 * (factor[:, count, :count] ** 2).sum(axis=1) - volume
+    return likelihood
 
 
 def _noisy(kernels: Kernels, pairs: Pairs, noise: np.ndarray) -> np.ndarray:

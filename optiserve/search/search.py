@@ -198,7 +198,7 @@ class Search:
         budget = self._config.optimization.budget
         now = max((r.started + r.seconds for r in self._results.values()), default=0.0)
         if budget is not None and now > 0:
-            left = min(left, (self._launches + 1) * (_SEARCH_SHARE * budget / now - 1))
+            left = min(left, self._launches * (_SEARCH_SHARE * budget / now - 1))
         return max(left, 0)
 
     def _fresh_points(self) -> Iterator[Point]:

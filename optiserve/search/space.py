@@ -28,6 +28,7 @@ class Space:
         axes += [Axis(name, config.tune_env[name], env=True) for name in sorted(config.tune_env)]
         self.axes = _parents_first(axes)
         self.ordered = np.array([axis.ordered for axis in self.axes], dtype=bool)
+        self.breadths = np.array([axis.breadth for axis in self.axes])
         self._fixed: Settings = {**config.env, **config.server}
         self._column = {axis.name: i for i, axis in enumerate(self.axes)}
         self._conditional = [i for i, axis in enumerate(self.axes) if axis.dimension.when]

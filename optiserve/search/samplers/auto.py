@@ -28,7 +28,9 @@ _LEADERS = 3
 _NEAR_EACH = 48
 _MOST_VISITED = 64
 _SAFE_ENOUGH = 0.7
-_LOOK_AHEAD = 8
+_LOOK_AHEAD = 6
+_ENDGAME = 18
+"""With no more trials left than this, racing does not count on better ones."""
 _NEGLIGIBLE_GAIN = 0.0002
 
 
@@ -58,11 +60,11 @@ class AutoSampler(optuna.samplers.BaseSampler):
 
     def expected_rise(self, history: History, trials: float, rng: np.random.Generator) -> float:
         """The utility that so many more trials should add: a few times what the next one will."""
-        if trials < 1:
+        if trials <= _ENDGAME:
             return 0.0
         with _one_thread():
             gain = self._ranked(history, rng)[1]
-        return min(_LOOK_AHEAD, trials / 3) * gain if math.isfinite(gain) else 0.0
+        return min(_LOOK_AHEAD, (trials - _ENDGAME) / 4) * gain if math.isfinite(gain) else 0.0
 
     def reason_to_stop(self, history: History, trials: int | None) -> str | None:
         """Why more trials are unlikely to pay: none has lately, and the model expects none to."""
@@ -174,7 +176,9 @@ class AutoSampler(optuna.samplers.BaseSampler):
         variances = np.array([noise.variance(seen.scores) for seen in scored])
         places = self._remembered([seen.point for seen in scored], np.array([s.x for s in scored]))
         there = self._remembered(visited, self._space.coordinates(visited))
-        return ScoreModel(self._scores, places, utilities, variances, there, rng)
+        return ScoreModel(
+            self._scores, places, utilities, variances, there, rng, breadths=self._space.breadths
+        )
 
     def _boundaries(self, history: History, rng: np.random.Generator) -> list[Boundary]:
         """Crashes and broken limits have causes of their own, so each has its own boundary."""
@@ -224,7 +228,7 @@ def _chance(boundaries: list[Boundary], places: Places) -> np.ndarray:
     """
     chance = np.ones(len(places.x))
     for boundary in boundaries:
-        chance *= np.minimum(boundary.chance(places.x) / _SAFE_ENOUGH, 1.0) ** 3
+        chance *= np.minimum(boundary.chance(places.x) / _SAFE_ENOUGH, 1.0) ** 2
     return chance
 
 
