@@ -14,7 +14,7 @@ from optiserve.search.space import Point, Space
 from optiserve.search.surrogate import Places, ScoreModel
 
 _REFERENCE_POINTS = 256
-_OWN_QUIRKS = 0.1
+_OWN_QUIRKS = 0.5
 """The variance of an earlier score that no other workload or card will share."""
 
 

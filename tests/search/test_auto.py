@@ -7,9 +7,11 @@ import pytest
 
 from optiserve.records.candidate import Candidate
 from optiserve.records.trial import Trial
+from optiserve.search.gaussian_process import GaussianProcess
 from optiserve.search.priors import EarlierRun, Guess
 from optiserve.search.samplers.auto import AutoSampler
 from optiserve.search.space import Space
+from optiserve.search.surrogate import Places, ScoreModel
 from tests.search.rig import PLANE, Rules, anywhere, config_of, drive, hill, result_of, search_of
 
 CORNER = {"x": 0, "y": 20}
@@ -120,3 +122,25 @@ def test_it_serves_a_plain_optuna_study():
     study.optimize(objective, n_trials=16)
     assert len({tuple(trial.params.values()) for trial in study.trials}) == 16
     assert study.best_value > 99
+
+
+def test_a_best_at_the_very_end_of_wide_ranges_is_still_found():
+    wide = {name: {"min": 0, "max": 200, "step": 1} for name in "xyz"}
+    search, _ = search_of(config_of(wide, "auto", 12, server=dict.fromkeys("xyz", 100)))
+    drive(search, lambda p: 100 + (p["x"] - p["y"] + p["z"]) / 20, baseline=105.0)
+    assert search.finalists(1)[0].score > 119.5
+
+
+def test_the_middle_is_preferred_in_a_wide_range_and_not_in_a_short_list():
+    def believed(dimension):
+        space = Space(config_of({"x": dimension}))
+        ends = Places(np.array([[0.0], [1.0]]), np.zeros((2, 0)))
+        process, rng = GaussianProcess(space.ordered), np.random.default_rng(0)
+        model = ScoreModel(
+            process, ends, np.zeros(2), np.full(2, 1e-4), ends[:0], rng, breadths=space.breadths
+        )
+        end, middle = model.mean(Places(np.array([[0.0], [0.5]]), ends.hints)).mean(axis=0)
+        return middle - end
+
+    assert believed({"min": 0, "max": 200, "step": 1}) > 0.1
+    assert believed({"values": [1, 2, 3, 4, 5]}) == pytest.approx(0)

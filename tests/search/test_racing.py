@@ -65,4 +65,4 @@ def test_the_bar_is_higher_while_many_trials_are_left():
         return search.lost_race(search.ask(anywhere), [101.0], 0)
 
     assert "later trials are expected to pass both" in verdict(30)
-    assert verdict(1) is None
+    assert verdict(15) is None
