@@ -64,7 +64,9 @@ class Kernels:
         self.ordered = ordered
         relevance = np.exp(_RELEVANCE_SPREAD * z[:, _SHARED:])
         self.relevance = relevance / relevance.sum(axis=1, keepdims=True)
-        size = variance * np.exp(z[:, 0]) * (_UNEXPLAINED if sample.hints.size else 1.0)
+        # A prior's favourite is tried first: until then, there is no cause to look elsewhere.
+        unexplained = _UNEXPLAINED * min(len(sample.y) / 3, 1) ** 2 if sample.hints.size else 1.0
+        size = variance * unexplained * np.exp(z[:, 0])
         share = 1 / (1 + (1 / _ADDITIVE_SHARE - 1) * np.exp(-z[:, 1]))
         slopes = self.relevance * (1.4 * size * share)[:, None]
         self.effects = np.hstack([slopes, slopes * detail * _BEND * np.exp(1.1 * z[:, 4:5])])

@@ -14,8 +14,6 @@ from optiserve.search.space import Point, Space
 from optiserve.search.surrogate import Places, ScoreModel
 
 _REFERENCE_POINTS = 256
-_OWN_QUIRKS = 0.5
-"""The variance of an earlier score that no other workload or card will share."""
 
 
 class Hints:
@@ -102,15 +100,9 @@ class _Run:
         variances = np.array([noise.variance(observation.scores) for observation in seen])
         places = self._places(x)
         process = GaussianProcess(space.ordered[self._shared])
+        breadths = space.breadths[self._shared]
         self._model = ScoreModel(
-            process,
-            places,
-            utilities,
-            variances,
-            places[:0],
-            rng,
-            breadths=space.breadths[self._shared],
-            doubt=_OWN_QUIRKS,
+            process, places, utilities, variances, places[:0], rng, breadths=breadths
         )
         self._centre, self._spread = 0.0, 1.0
         guesses = self.at(reference, space.coordinates(reference))

@@ -49,9 +49,8 @@ class ScoreModel:
         rng: np.random.Generator,
         *,
         breadths: np.ndarray | None = None,
-        doubt: float = 0.0,
     ) -> None:
-        """`breadths` are the axes' own. `doubt` is more noise for all, in the model's units."""
+        """Without the axes' `breadths`, no part of any range is preferred."""
         self._breadths = np.zeros(places.x.shape[1]) if breadths is None else breadths
         gaps, collapsed = _without_lone_collapse(utilities.max() - utilities)
         knee = 2.3 * max(float(np.median(gaps)), 0.05)
@@ -60,7 +59,7 @@ class ScoreModel:
             np.sqrt((warped.var() * len(gaps) + _LIKELY_SPREAD**2) / (len(gaps) + 1))
         )
         """The utility that one of the model's own units stands for, near the best score."""
-        noise = variances / (1 + gaps / knee) ** 2 / self.scale**2 + 4.0 * collapsed + doubt
+        noise = variances / (1 + gaps / knee) ** 2 / self.scale**2 + 4.0 * collapsed
         dome = self._dome(places)
         sample = _sample(places, (warped - warped.mean()) / self.scale - dome, noise)
         rows = best_and_spread(warped, MOST_MODELLED)
