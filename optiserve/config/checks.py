@@ -73,7 +73,7 @@ def _tuned(config: StudyConfig) -> Iterator[Problem]:
         for name, dimension in space.items():
             brought_in = (
                 each in str(dimension.values)
-                for each in filter(is_distinctive, config.origin.secrets)
+                for each in filter(is_distinctive, secrets_in(config.origin.variables))
             )
             if any(secrets_in({name: dimension.values})) or any(brought_in):
                 remedy = "Move it to `server` or `env`."

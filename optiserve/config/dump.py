@@ -1,5 +1,6 @@
 """A resolved study as a file again."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,20 @@ import yaml
 from optiserve.config.document import escape_variables, read_document, read_text
 from optiserve.config.execution import COMMAND_KEYS
 from optiserve.config.loading import build_config
+from optiserve.config.secret_names import Hint, hint_of
 from optiserve.config.secrets import Redactor, is_distinctive, secrets_in
 from optiserve.config.study import StudyConfig
+
+_TUNED = {"tune", "tune_env"}
 
 
 def config_data(config: StudyConfig) -> dict[str, Any]:
     """The study in the file's own form, with defaults written out and secrets redacted."""
+    return _redacted(unredacted_data(config), config.origin.variables)
+
+
+def unredacted_data(config: StudyConfig) -> dict[str, Any]:
+    """As `config_data`, but with its secrets, so never to be written or shown."""
     data = config.model_dump(mode="json", exclude_none=True)
     data["server"] = {"model": data.pop("model"), **data["server"]}
     for place, space in (("tune", config.tune), ("tune_env", config.tune_env)):
@@ -25,14 +34,31 @@ def config_data(config: StudyConfig) -> dict[str, Any]:
     if not config.auto_tune:
         data["optimization"]["objectives"] = [each.model_dump() for each in config.objectives]
     data["analysis"].setdefault("finalist_validation", False)
-    data = _without_empties(data)
+    return _without_empties(data)
+
+
+def _redacted(data: dict[str, Any], variables: Mapping[str, str]) -> dict[str, Any]:
+    fixed = {key: value for key, value in data.items() if key not in _TUNED}
     # A plain secret is hidden only where it stands as one: `test` may also name the study.
-    known = filter(is_distinctive, {*secrets_in(data), *config.origin.secrets})
-    redacted: dict[str, Any] = Redactor(known).data(data)
+    known = filter(is_distinctive, secrets_in([fixed, variables]))
+    redactor = Redactor(known)
+    redacted = {key: redactor.data(value) for key, value in fixed.items()}
+    for place in data.keys() & _TUNED:
+        redacted[place] = {
+            name: _redacted_entry(redactor, name, entry) for name, entry in data[place].items()
+        }
     for place, key in COMMAND_KEYS:
-        if key in redacted.get(place, ()):
+        if isinstance(redacted.get(place), dict) and isinstance(redacted[place].get(key), list):
             redacted[place][key] = Redactor(secrets_in(data[place][key])).argv(redacted[place][key])
-    return redacted
+    return {key: redacted[key] for key in data}
+
+
+def _redacted_entry(redactor: Redactor, name: str, entry: Any) -> Any:
+    """The name of a tuned setting speaks of its values, and not of its `reason` or `when`."""
+    if not isinstance(entry, dict):
+        return entry
+    hints = {"values": hint_of(name)}
+    return {key: redactor.data(item, hints.get(key, Hint.NONE)) for key, item in entry.items()}
 
 
 def dump_config(config: StudyConfig) -> str:
@@ -44,8 +70,14 @@ def dump_config(config: StudyConfig) -> str:
 
 
 def load_stored(path: Path) -> StudyConfig:
-    """Read a run's own `study.yaml`. No model, dataset or variable that it names need exist."""
+    """Read a run's own `study.yaml`. No model, dataset or variable that it names need exist.
+
+    An earlier release knew fewer secrets, so the study is redacted again. Tuned values stay as
+    they are, since the trials are looked up by them.
+    """
     document = read_document(read_text(path), str(path), {})
+    fixed = {key: value for key, value in document.data.items() if key not in _TUNED}
+    document.data |= _redacted(fixed, {})
     return build_config(document, name=path.stem, base=path.absolute().parent, stored=True)
 
 

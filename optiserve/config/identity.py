@@ -3,12 +3,32 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 from optiserve.config.benchmark import DATA_PATH_KEYS
-from optiserve.config.dump import config_data
+from optiserve.config.dump import config_data, unredacted_data
+from optiserve.config.former_redaction import formerly_redacted
 from optiserve.config.study import StudyConfig
 
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".gguf"}
+
+
+class Digest(str):
+    """The digest of one part of a study, which also equals the first release's digest of it.
+
+    That release hid fewer secrets, so its digests cover values that today's leave out. Only
+    today's digest is the text, and so only that is ever stored.
+    """
+
+    former = ""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(other) in (str(self), self.former)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
 
 def study_identity(config: StudyConfig) -> dict[str, str]:
@@ -18,6 +38,20 @@ def study_identity(config: StudyConfig) -> dict[str, str]:
     and the machinery, which change what is measured next but not what was measured.
     """
     data = config_data(config)
+    former_data = formerly_redacted(unredacted_data(config), config.origin.variables)
+    contents = [_content(path) for path in _data_files(config)]
+    parts = _parts(config, data, data["server"]["model"], contents)
+    identity: dict[str, str] = {}
+    for name, former_part in _parts(config, former_data, config.model, contents).items():
+        identity[name] = digest = Digest(_digest(parts[name]))
+        digest.former = _digest(former_part)
+    return identity
+
+
+def _parts(
+    config: StudyConfig, data: dict[str, Any], model: str, contents: list[str]
+) -> dict[str, object]:
+    """`data` is the redacted study, and `contents` are the digests of its datasets."""
     benchmark = data["benchmark"]
     policy = ("repeats", "min_repeats", "warmup_repeats", "max_failure_percentage")
     server = {k: v for k, v in data["server"].items() if k not in ("model", "host", "port")}
@@ -26,13 +60,12 @@ def study_identity(config: StudyConfig) -> dict[str, str]:
         for place in ("tune", "tune_env")
         for name, entry in data.get(place, {}).items()
     }
-    files = _data_files(config)
-    parts = {
-        "model": [config.model, _model_files(Path(config.model))],
+    return {
+        "model": [model, _model_files(Path(config.model))],
         "server settings": server,
         "env": data.get("env"),
         "search space": space,
-        "workload": [_unplaced(benchmark["runs"], files), [_content(path) for path in files]],
+        "workload": [_unplaced(benchmark["runs"], _data_files(config)), contents],
         "slo": data.get("slo"),
         "load generator": benchmark["engine"],
         "objective": [each.model_dump() for each in config.objectives],
@@ -41,10 +74,10 @@ def study_identity(config: StudyConfig) -> dict[str, str]:
         "engine": [config.engine.kind, config.engine.gpu],
         "baseline": config.baseline.enabled,
     }
-    return {
-        name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()
-        for name, part in parts.items()
-    }
+
+
+def _digest(part: object) -> str:
+    return hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()
 
 
 def _model_files(folder: Path) -> list[tuple[str, str | int]]:

@@ -15,7 +15,7 @@ from optiserve.config.defaults import resolve_defaults
 from optiserve.config.document import Document, read_document, read_text
 from optiserve.config.draft import Draft
 from optiserve.config.fields import Problem, suggestion
-from optiserve.config.secrets import Redactor, is_secret, secrets_in
+from optiserve.config.secrets import Redactor, secrets_in
 from optiserve.config.settings import resolve_settings
 from optiserve.config.study import Origin, StudyConfig
 from optiserve.records.errors import InputError
@@ -54,9 +54,8 @@ def parse_config(
 
 def build_config(document: Document, *, name: str, base: Path, stored: bool = False) -> StudyConfig:
     """A `stored` study was checked when it ran, and what it names may be on another machine."""
-    imported = frozenset(value for key, value in document.variables.items() if is_secret(key))
-    origin = Origin(document.file, document.lines, imported)
-    redactor = Redactor({*imported, *secrets_in(document.data)})
+    origin = Origin(document.file, document.lines, document.variables)
+    redactor = Redactor(secrets_in([document.data, document.variables]))
     draft = Draft(document.data, origin, base, stored)
     try:
         _check_sections(draft.data)

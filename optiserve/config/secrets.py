@@ -3,132 +3,148 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from optiserve.config.secret_forms import Screen, is_distinctive, is_plain, spans
+from optiserve.config.secret_names import Hint, hint_of, is_secret
 from optiserve.config.study import StudyConfig
+
+__all__ = ["REDACTED", "Redactor", "is_distinctive", "is_secret", "redact_settings", "secrets_in"]
 
 REDACTED = "<redacted>"
 
-_SECRET_NAME = re.compile(
-    r"(password|passwd|passphrase|(^|-)secret)(-|$)"
-    r"|(^|-)(token|apikey|credentials?|authorization|cookie|pat)$"
-    r"|(^|-)(api|access|private|account|license|subscription|auth|app|master)-keys?(-id)?$"
-)
-# To a language model, a token is usually a piece of text.
-_HARMLESS_NAME = re.compile(
-    r"(^|-)(per|first|last|next|output|input|eos|bos|pad|unk|sep|stop|start|end|mask|image|max)"
-    r"-token$|(^|-)(allow|enable|disable|use)-|-(file|path|dir)$"
-)
-_IN_TEXT = re.compile(
-    r"\b[a-z][\w+.-]{0,30}://[^\s/:@]*:(?P<password>[^\s/]+)@"
-    r"|\bBearer\s+(?P<bearer>[\w.~+/=-]+)"
-    r"|(?P<hub>\bhf_[A-Za-z0-9]{30,})"
-)
-_PAIR = re.compile(r"""(?<![\w-])([\w-]{1,80})(=|["']\s*:\s*)""")
-_VALUE = re.compile(r"""\[?(?:"((?:\\.|[^"\\\n])+)"|'([^'\n]+)')|([^\s"'&,;)\[][^\s"'&,;)]*)""")
+_MEDIA_TYPE = re.compile(r"(application|text)/[\w.+-]+")
 
 
-def is_secret(name: str) -> bool:
-    """Whether a flag, variable or field of this name holds a credential."""
-    words = re.sub(r"[\W_]+", "-", re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name)).strip("-").lower()
-    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
-
-
-def is_distinctive(secret: str) -> bool:
-    """Whether text that holds it must have it from the secret, as is not so for `postgres`."""
-    return len(secret) >= 8 and not (secret.isalpha() and secret.islower() and len(secret) < 16)
-
-
-def _spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where `text` shows a secret by its form: in a URL, a header, NAME=value or JSON."""
-    for found in _IN_TEXT.finditer(text):
-        yield found.span(found.lastgroup or 0)
-    for pair in _PAIR.finditer(text):
-        if is_secret(pair[1]) and (value := _VALUE.match(text, pair.end())):
-            # After a colon, as in JSON, only quoted text can be a secret.
-            bare = value[3]
-            if bare is None or (pair[2] == "=" and bare not in ("None", "True", "False")):
-                yield value.span(value.lastindex or 0)
-
-
-def secrets_in(value: object, secret: bool = False) -> Iterator[str]:
-    """Every credential in nested data. `secret` says that its name already marks it as one."""
+def secrets_in(value: object, hint: Hint = Hint.NONE) -> Iterator[str]:
+    """Every credential in nested data. `hint` is what the name above it says."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from secrets_in(str(key))
-            yield from secrets_in(item, secret or is_secret(str(key)))
+            yield from secrets_in(item, _hint_under(hint, str(key)))
     elif isinstance(value, list | tuple):
-        after_flag = False
+        of_flag = Hint.NONE
         for item in value:
             is_flag = isinstance(item, str) and item.startswith("--")
-            yield from secrets_in(item, secret or (after_flag and not is_flag))
-            if is_flag:
-                after_flag = "=" not in item and is_secret(item)
-            elif after_flag:
-                after_flag = False
-    elif secret and type(value) in (str, int, float) and value not in ("", REDACTED):
-        yield str(value)
-    elif isinstance(value, str):
-        yield from (found for a, b in _spans(value) if (found := value[a:b]) != REDACTED)
+            yield from secrets_in(item, hint if is_flag else max(hint, of_flag))
+            of_flag = hint_of(item) if is_flag and "=" not in item else Hint.NONE
+    else:
+        found = [value[a:b] for a, b in spans(value)] if isinstance(value, str) else []
+        if _is_hidden_whole(value, hint):
+            found += [str(value), *(_header_secrets(str(value)) if hint is Hint.HEADERS else ())]
+        yield from (each for each in found if each != REDACTED)
+
+
+def _hint_under(outer: Hint, key: str) -> Hint:
+    return max(Hint.LIKELY if outer is Hint.HEADERS else outer, hint_of(key))
+
+
+def _is_hidden_whole(value: object, hint: Hint) -> bool:
+    if type(value) not in (str, int, float) or value == "":
+        return False
+    if hint is Hint.CERTAIN or "PRIVATE KEY-----" in str(value):
+        return True
+    if hint is Hint.HEADERS:
+        return any(_header_secrets(str(value)))
+    return hint is Hint.LIKELY and not is_plain(str(value)) and not _is_media_type(str(value))
+
+
+def _header_secrets(headers: str) -> Iterator[str]:
+    """The values in `a=1,b=2` or `A: 1` that are long enough to be credentials."""
+    for header in re.split(r"[,;\n]", headers):
+        value = re.split(r"[=:]", header, maxsplit=1)[-1].strip(" \"'{}")
+        if value != header.strip() and is_distinctive(value) and not _is_media_type(value):
+            yield value
+
+
+def _is_media_type(value: str) -> bool:
+    return bool(_MEDIA_TYPE.fullmatch(value))
 
 
 class Redactor:
-    """Replaces known secrets, and whatever has the form of one, in text."""
+    """Replaces known secrets, and whatever has the form of one, in text and in data."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         spellings = {
-            spelling
+            line
             for secret in secrets
             for spelling in (secret, unquote(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1])
-            if len(spelling) >= 3
+            for line in spelling.split("\n")
+            if is_distinctive(line) or (line == spelling and len(line) >= 3)
         }
-        # A plain secret such as `test` must not eat into words such as `latest`.
-        patterns = [
-            re.escape(each) if is_distinctive(each) else rf"(?<![\w/-]){re.escape(each)}(?![\w/-])"
-            for each in sorted(spellings, key=len, reverse=True)
-        ]
-        self._known = re.compile("|".join(patterns)) if patterns else None
+        # The longest go first, since a short secret may be part of a long one.
+        self._known = sorted(spellings, key=lambda each: (-len(each), each))
 
     @classmethod
     def of(cls, config: StudyConfig, environ: Mapping[str, str]) -> "Redactor":
         inherited = filter(is_distinctive, secrets_in(dict(environ)))
-        return cls({*secrets_in(config.model_dump()), *config.origin.secrets, *inherited})
+        # A tuned setting holds no secret, whatever its name says of the `reason` beside it.
+        fixed = config.model_dump(exclude={"tune", "tune_env"})
+        return cls({*secrets_in([fixed, config.origin.variables]), *inherited})
+
+    @cached_property
+    def _screen(self) -> Screen:
+        return Screen(self._known)
 
     def text(self, text: str) -> str:
-        if self._known:
-            text = self._known.sub(REDACTED, text)
-        limit = len(text)
-        for start, end in sorted(_spans(text), reverse=True):
-            if end <= limit:
-                text, limit = text[:start] + REDACTED + text[end:], start
-        return text
+        """One line or many. A block of lines comes out as its lines would, only faster."""
+        stops = self._screen.stops
+        if not stops(text):
+            return text
+        text = self._without_known(text)
+        if not stops(text):
+            return text
+        return "\n".join(_without_forms(line) if stops(line) else line for line in text.split("\n"))
 
     def argv(self, words: Sequence[str]) -> list[str]:
-        shown, hiding = [], False
+        shown, hint = [], Hint.NONE
         for word in words:
             if word.startswith("-"):
-                flag, equals, _ = word.partition("=")
-                hiding = is_secret(flag) and not equals
-                shown.append(
-                    f"{flag}={REDACTED}" if equals and is_secret(flag) else self.text(word)
-                )
+                flag, equals, value = word.partition("=")
+                hint = Hint.NONE if equals else hint_of(flag)
+                hidden = _is_hidden_whole(value, hint_of(flag))
+                shown.append(f"{flag}={REDACTED}" if hidden else self._value(word))
             else:
-                shown.append(REDACTED if hiding else self.text(word))
+                shown.append(self.data(word, hint))
         return shown
 
-    def data(self, value: Any, secret: bool = False) -> Any:
-        """A copy of nested data. `secret` says that its name already marks it as one."""
+    def data(self, value: Any, hint: Hint = Hint.NONE) -> Any:
+        """A copy of nested data. `hint` is what the name above it says."""
         if isinstance(value, Mapping):
             return {
-                self.text(key): self.data(item, secret or is_secret(key))
+                self._value(key): self.data(item, _hint_under(hint, key))
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple):
-            return [self.data(item, secret) for item in value]
-        if secret and type(value) in (str, int, float) and value != "":
+            return [self.data(item, hint) for item in value]
+        if _is_hidden_whole(value, hint):
             return REDACTED
-        return self.text(value) if isinstance(value, str) else value
+        return self._value(value) if isinstance(value, str) else value
+
+    def _value(self, text: str) -> str:
+        """As `text`, for a value too short to repay the building of a screen."""
+        return _without_forms(self._without_known(text))
+
+    def _without_known(self, text: str) -> str:
+        for secret in self._known:
+            if is_distinctive(secret):
+                text = text.replace(secret, REDACTED)
+            elif secret in text:
+                # A plain secret such as `test` must not eat into words such as `latest`.
+                word = re.escape(secret)
+                text = re.sub(rf"{word}(?<![\w/<-]{word})(?![\w/-])", REDACTED, text)
+        return text
+
+
+def _without_forms(text: str) -> str:
+    pieces, done = [], 0
+    for start, end in sorted(spans(text)):
+        if start >= done:
+            pieces += [text[done:start], REDACTED]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])
 
 
 def redact_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -44,8 +44,8 @@ class Origin:
     file: str = field(default="study", compare=False)
     lines: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
     """By dotted path; items of a list by their index."""
-    secrets: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    """What `${VAR}` brought in from variables that are named like secrets."""
+    variables: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """What `${VAR}` brought in. Their names tell which of the values are secrets."""
 
     def where(self, path: str) -> str:
         while path and path not in self.lines:

@@ -11,7 +11,7 @@ import yaml
 
 from optiserve.config.flags import FlagHelp, gpus_needed, serve_command
 from optiserve.config.json_flags import merge_dotted
-from optiserve.config.secrets import REDACTED
+from optiserve.config.secrets import REDACTED, redact_settings
 from optiserve.plan.versions import NEWEST
 from optiserve.records.candidate import FlagValue
 from optiserve.records.machine import is_cpu_build
@@ -62,13 +62,14 @@ class Deployment:
     @classmethod
     def of(cls, stored: StoredRun, result: TrialResult) -> "Deployment":
         config, state = stored.config, stored.state
-        settings = merge_dotted(config.settings(result.candidate))
-        env = _cpu_cache(result) | config.environment(result.candidate)
+        # An earlier release let some values be tuned that are known as secrets today.
+        settings = redact_settings(merge_dotted(config.settings(result.candidate)))
+        env = redact_settings(_cpu_cache(result) | config.environment(result.candidate))
         engine = "measured on vLLM" if state.engine == "vllm" else f"{state.engine}, not measured"
         modelled = "{}.{}.0".format(*NEWEST)
         return cls(
             name=state.name,
-            model=config.model,
+            model=_refer(config.model, _variables("model", config.model)),
             settings={
                 flag: _refer(value, _variables(flag, value))
                 for flag, value in sorted(settings.items())
@@ -97,7 +98,7 @@ class Deployment:
     @property
     def secrets(self) -> list[str]:
         """The variables that must hold them."""
-        return secrets_of([self.settings, self.env])
+        return secrets_of([self.model, self.settings, self.env])
 
     def shell_line(self, arguments: Iterable[str]) -> str:
         """`vllm` with these arguments, after the environment."""
