@@ -25,6 +25,14 @@ larger value truly wins. `enforce-eager` makes tokens 1.5 times slower. In secon
     STANDIN_TPOT      0.003    between tokens
     STANDIN_CROWDING  0.02     share added to that by each other running request
 
+Streams. As in vLLM, a chat reply opens with a role at its first token. STANDIN_STREAM holds words:
+
+    text=A:B     only the tokens from A up to B have text
+    withhold     the others get no chunk, as under a parser, but for the last or `return_token_ids`
+    field=NAME   chat text goes under `reasoning` or `tool_calls`
+    early_role   the role is sent before the prefill
+    plain        `continuous_usage_stats` and `return_token_ids` are ignored
+
 Faults. STANDIN_FAULTS holds `NAME[=VALUE] [once] [if CONDITION [and CONDITION]...]`, joined by
 `;`. A condition compares a flag, a variable, or `launch` (counted from 1 over the journal) with
 `=`, `!=`, `<`, `<=`, `>` or `>=`. "Load" means streamed requests of more than one token.
@@ -43,6 +51,8 @@ Faults. STANDIN_FAULTS holds `NAME[=VALUE] [once] [if CONDITION [and CONDITION].
     stream_errors=N       N of every 100 load requests, the last ones, send one token and an error
     broken_streams=N      the same, but the connection is dropped
     fail_requests[=N]     from the Nth load request on, the answer is status 500
+    refuse=STATUS TEXT    every streamed request gets that status and message
+    end_token=N           replies stop after N tokens, whatever `ignore_eos` says
     slow=FACTOR           every latency is multiplied
     never_drains          /metrics always shows a running request
     stuck_cache           /reset_prefix_cache answers {"success": false}

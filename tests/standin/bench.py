@@ -1,6 +1,7 @@
 """A light `vllm bench serve`: its options, progress bar and result file, without torch.
 
-Like the real one, it takes a stream that ends in an error object for a short success.
+Like the real one, it takes a stream that ends in an error object for a short success. On the
+chat route it times the chunks that vLLM 0.35's does.
 """
 
 import argparse
@@ -28,6 +29,7 @@ DEFAULTS = {
     "model": "",
     "served-model-name": "",
     "tokenizer": "",
+    "tokenizer-mode": "auto",
     "dataset-name": "random",
     "dataset-path": "",
     "custom-output-len": 256,
@@ -70,10 +72,16 @@ def main(argv):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         start_child("child", stubborn=True)
         time.sleep(900)
+    if not any(readable(Path(args.tokenizer, name)) for name in ("tokenizer.json", "tekken.json")):
+        sys.exit(f"ValueError: Couldn't instantiate the backend tokenizer from {args.tokenizer}")
     random.seed(args.seed)
     result = asyncio.run(benchmark(args, sample(args)))
     if args.save_result:
         Path(args.result_dir, args.result_filename).write_text(json.dumps(result))
+
+
+def readable(path):
+    return path.is_file() and path.read_text().startswith("{")
 
 
 def sample(args):
@@ -122,9 +130,13 @@ async def benchmark(args, samples):
 async def request(args, model, prompt, length):
     url = urlsplit(args.base_url)
     body = {"model": model, "prompt": prompt, "max_tokens": length, "stream": True}
+    if "chat" in args.endpoint:
+        messages = [{"role": "user", "content": prompt}]
+        body = {"model": model, "messages": messages, "max_completion_tokens": length}
+        body["stream"] = True
     data = json.dumps({**body, "temperature": args.temperature, **json.loads(args.extra_body)})
     key = os.environ.get("OPENAI_API_KEY", "")
-    start, times, error = time.perf_counter(), [], ""
+    start, times, error, tokens = time.perf_counter(), [], "", 0
     try:
         reader, writer = await asyncio.open_connection(url.hostname, url.port)
         head = f"POST {args.endpoint} HTTP/1.1\r\nauthorization: Bearer {key}\r\n"
@@ -132,8 +144,11 @@ async def request(args, model, prompt, length):
         (_, status, reason), _ = await wire.read_head(reader)
         if status == "200":
             async for chunk in wire.read_chunks(reader):
-                if b'"text"' in chunk:
+                event = json.loads(chunk[6:]) if chunk.startswith(b"data: {") else {}
+                if any(map(is_timed, event.get("choices", []))):
                     times.append(time.perf_counter())
+                tokens = event.get("usage", {}).get("completion_tokens", tokens)
+            error = "" if times else "Never received a valid chunk to calculate TTFT."
         else:
             error = reason
         writer.close()
@@ -141,7 +156,7 @@ async def request(args, model, prompt, length):
         error = f"Traceback (most recent call last):\n{type(failure).__name__}: {failure}\n"
     return {
         "input_lens": len(prompt),
-        "output_lens": 0 if error else len(times),
+        "output_lens": 0 if error else tokens or len(times),
         "ttfts": times[0] - start if times else 0.0,
         "itls": [later - earlier for earlier, later in itertools.pairwise(times)],
         "latencies": 0.0 if error else times[-1] - start,
@@ -149,6 +164,13 @@ async def request(args, model, prompt, length):
         "generated_texts": "x" * len(times),
         "errors": error,
     }
+
+
+def is_timed(choice):
+    delta = choice.get("delta")
+    if delta is None or any(map(delta.get, ("content", "reasoning", "tool_calls"))):
+        return True
+    return delta.get("content") == "" and "role" not in delta
 
 
 def summarize(args, records, duration):

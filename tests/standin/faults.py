@@ -13,6 +13,7 @@ NAMES = {
     *("slow_start", "no_generation", "die_under_load", "crash_under_load", "oom_under_load"),
     *("stall_under_load", "stream_errors", "broken_streams", "fail_requests", "slow"),
     *("never_drains", "stuck_cache", "garbled", "hung_bench", "crashed_bench"),
+    *("refuse", "end_token"),
 }
 COMPARISONS = {
     "=": operator.eq,

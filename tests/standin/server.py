@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 
 from tests.standin import journal, wire
+from tests.standin.chunks import Chunks
 
 KV_TOKENS = 65536
 FATAL_UNDER_LOAD = {
@@ -108,6 +109,9 @@ class Server:
         if len(ask.prompt) + ask.max_tokens > self.context:
             limit = f"This model's maximum context length is {self.context} tokens."
             return wire.refuse(writer, 400, limit)
+        if ask.stream and "refuse" in self.faults:
+            status, _, message = self.faults["refuse"].partition(" ")
+            return wire.refuse(writer, int(status), message)
         self.counts["load"] += ask.load
         number = self.counts["load"] if ask.load else 0
         cached = self.look_up(ask)
@@ -135,12 +139,18 @@ class Server:
         # Tokens are due at absolute times, so that a late wake-up does not add up.
         due = time.monotonic() + self.ttft + self.prefill * (len(ask.prompt) - cached)
         tokens = ask.tokens(garbled="garbled" in self.faults)
-        for token in tokens:
+        tokens = tokens[: int(self.faults.get("end_token", len(tokens)))]
+        chunks = Chunks(ask, len(tokens))
+        for event in chunks.before_prefill() if ask.stream else ():
+            wire.send_event(writer, event)
+        for index, token in enumerate(tokens):
             await asyncio.sleep(due - time.monotonic())
             due += self.tpot * (1 + self.crowding * (self.counts["running"] - 1))
             self.counts["generation_tokens"] += 1
-            if ask.stream:
-                wire.send_event(writer, ask.reply([token], self.lossy))
+            for event in (
+                chunks.of_token(index, ask.reply([token], self.lossy)) if ask.stream else ()
+            ):
+                wire.send_event(writer, event)
             if self.among_last("broken_streams", number):
                 return writer.close()
             if self.among_last("stream_errors", number):
