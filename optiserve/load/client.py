@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from optiserve.records.phrases import CLIENT_LATE, CLIENT_SATURATED
+from optiserve.records.phrases import CLIENT_LATE, CLIENT_SATURATED, CUT_SHORT
 from optiserve.records.request import LoadLevel, Request
 
 _SAMPLE_SECONDS = 1.0
@@ -56,14 +56,14 @@ def core_count(cores: Sequence[int]) -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def fail_if_short(request: Request, tokens_due: int | None) -> Request:
+def fail_if_short(request: Request, tokens_due: int | None, why: str | None = None) -> Request:
     """Make an error of a reply that stops short of a length that was forced on the server.
 
     Either tool can take a stream that broke off for a success, and a quick one at that.
     """
     if request.status != "ok" or tokens_due is None or request.output_tokens >= tokens_due:
         return request
-    error = f"the stream ended after {request.output_tokens} of {tokens_due} tokens"
+    error = why or f"{CUT_SHORT} {request.output_tokens} of {tokens_due} tokens"
     return replace(request, status="error", error=error)
 
 

@@ -1,11 +1,14 @@
 """What an engine asks of a load generator, whichever tool it is."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from optiserve.config.benchmark import Run
+from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
+from optiserve.load.tokenizer import Tokenizer
 from optiserve.records.events import Emit
 from optiserve.records.request import LoadLevel
 
@@ -22,6 +25,8 @@ class Target:
     """A folder or a Hub id. With a folder, the load generator needs no network."""
     api_key: str | None = field(default=None, repr=False)
     trust_remote_code: bool = False
+    tokenizer_mode: str | None = None
+    """vLLM's `tokenizer-mode`, if the tokenizer needs one."""
     cache_is_reset: bool = True
     """Whether its prefix cache is emptied before each run. If not, no prompt is sent twice."""
 
@@ -36,9 +41,46 @@ class LoadResult:
     """It was ended early. `levels` holds what could be kept, which may be nothing."""
 
 
+def without_secrets(result: LoadResult, redactor: Redactor) -> LoadResult:
+    """Errors quote the server, which may in turn quote a key or its environment."""
+    errors = {r.error for level in result.levels for r in level.requests if r.error}
+    hidden = {error: safe for error in errors if (safe := redactor.text(error)) != error}
+    if not hidden:
+        return result
+    levels = [
+        replace(
+            level,
+            requests=[replace(r, error=hidden.get(r.error or "", r.error)) for r in level.requests],
+        )
+        for level in result.levels
+    ]
+    files = {
+        name: json.dumps(
+            json.loads(text, object_hook=lambda fields: _hide_errors(fields, redactor))
+        )
+        for name, text in result.files.items()
+    }
+    return replace(result, levels=levels, files=files)
+
+
+def _hide_errors(fields: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
+    for name in fields.keys() & {"error", "errors", "traceback"}:
+        if isinstance(value := fields[name], str):
+            fields[name] = redactor.text(value)
+        elif isinstance(value, list):
+            fields[name] = [redactor.text(str(item)) for item in value]
+    return fields
+
+
 class LoadGenerator(Protocol):
     def warm(self) -> None:
         """Start whatever takes long to start, in the background, and return at once."""
+
+    def check(self, tokenizer: Tokenizer) -> None:
+        """Raise `InputError` if the study's runs need this tokenizer and the tool cannot load it.
+
+        Called before each launch. It waits for the tool only where the files leave a doubt.
+        """
 
     def run(self, target: Target, run: Run, seed: int, timeout: float, emit: Emit) -> LoadResult:
         """Send the prompts and arrivals that `seed` fixes. Failed requests are a result too.

@@ -12,3 +12,7 @@ CPU_CACHE_CHOSEN = "it ran with VLLM_CPU_KVCACHE_SPACE="
 
 ACCURACY_UNTESTED = "Accuracy was not tested"
 """Begins a note of the verdict."""
+
+CUT_SHORT = "the stream ended after"
+STOPPED_EARLY = "the server stopped the reply at an end token, though it was sent ignore_eos"
+"""Each begins the error of a request whose reply is shorter than the length forced on it."""

@@ -28,6 +28,7 @@ from optiserve.gpus.sampling import FreeMemory
 from optiserve.load.client import bypass_proxy
 from optiserve.load.generator import LoadGenerator, Target, load_generator
 from optiserve.load.process import Process
+from optiserve.load.tokenizer import Tokenizer
 from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
@@ -94,6 +95,13 @@ class VllmEngine:
         self._generator = load_generator(
             config, self._client_environment(), command, self._slot.cores
         )
+        try:
+            # A tuned tokenizer may replace the model's own, so each launch checks its own too.
+            if not any(name.startswith("tokenizer") for name in config.tune):
+                self._generator.check(Tokenizer.of(files.tokenizer, config.server))
+        except BaseException:
+            self._generator.close()
+            raise
         self._machine = Machine(
             gpus=tuple(find_gpus(self._slot.devices)),
             physical_cores=psutil.cpu_count(logical=False),
@@ -251,12 +259,15 @@ class VllmEngine:
         wanted = [int(str(settings["port"]))] if settings.get("port") else slot.ports
         port, address = ports.free_port(host, wanted), ports.reachable_host(host)
         scheme = "https" if settings.get("ssl-certfile") else "http"
+        tokenizer = Tokenizer.of(files.tokenizer, settings)
+        self._generator.check(tokenizer)
         target = Target(
             base_url=f"{scheme}://{f'[{address}]' if ':' in address else address}:{port}",
             model=_first(settings.get("served-model-name")) or config.model,
-            tokenizer=files.tokenizer,
+            tokenizer=tokenizer.name,
             api_key=_first(settings.get("api-key")) or environment.get("VLLM_API_KEY"),
-            trust_remote_code=bool(settings.get("trust-remote-code")),
+            trust_remote_code=tokenizer.trust_remote_code,
+            tokenizer_mode=tokenizer.mode,
         )
         flags = serve_command(
             files.model, {**settings, "host": host, "port": port}, self._vllm.help

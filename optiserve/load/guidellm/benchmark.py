@@ -18,6 +18,7 @@ from guidellm.scheduler import NonDistributedEnvironment, SchedulerUpdateAction
 from guidellm.settings import settings
 
 from optiserve.load.generator import LoadResult
+from optiserve.load.guidellm.internals import NOTHING_SENT, NOTHING_SERVED, REQUESTS_EXHAUSTED
 from optiserve.load.guidellm.job import Job
 from optiserve.load.guidellm.prompts import Prompts
 from optiserve.load.guidellm.report import level_of, raw_json
@@ -30,9 +31,7 @@ _PROGRESS_SECONDS = 0.25
 _PREPARATION_SECONDS = 10.0
 """After this long the rest of a level's prompts are made as it runs, not while the GPU idles."""
 _QUEUED_AHEAD = 256
-_COUNTS = {"max_requests", "requests_exhausted"}
-_NOTHING_SENT = "No measurement start or end times"
-_NOTHING_SERVED = "Invalid rates in sweep"
+_COUNTS = {"max_requests", REQUESTS_EXHAUSTED}
 
 
 async def run_benchmark(job: Job, emit: Emit, abandoned: threading.Event) -> LoadResult:
@@ -64,9 +63,9 @@ async def run_benchmark(job: Job, emit: Emit, abandoned: threading.Event) -> Loa
                 break
     except (RuntimeError, ValueError) as error:
         # These two ends of a run are results, for the failure policy to judge.
-        if _NOTHING_SENT in str(error):
+        if NOTHING_SENT in str(error):
             silent = [] if abandoned.is_set() else [LoadLevel([], (0.0, 0.0))]
-        elif _NOTHING_SERVED not in str(error):
+        elif NOTHING_SERVED not in str(error):
             raise
     finally:
         await benchmarks.aclose()

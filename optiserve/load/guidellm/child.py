@@ -14,13 +14,18 @@ import tempfile
 import threading
 import traceback
 from multiprocessing.connection import Connection
+from typing import TypeAlias
 
+from optiserve.load.generator import LoadResult
+from optiserve.load.guidellm.internals import check_internals
 from optiserve.load.guidellm.job import READY, Job
-from optiserve.records.errors import InputError
+from optiserve.load.tokenizer import Tokenizer
+from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.failure import FailureKind, StepFailed
 
 _LONGEST_SOCKET_FOLDER = 64
 """Multiprocessing puts its sockets under the temporary folder, and their paths have 107 bytes."""
+_Jobs: TypeAlias = queue.SimpleQueue[Job | Tokenizer | None]
 
 
 def main(fd: int) -> None:
@@ -40,20 +45,31 @@ def main(fd: int) -> None:
 
     # Collecting while torch's million objects are made, or ever after, only wastes time.
     gc.disable()
+    connection = Connection(fd)
+    try:
+        check_internals()
+    except OptiserveError as error:
+        connection.send(error)
+        # It waits to be ended, since a child that is gone would be started again.
+        signal.pause()
     from optiserve.load.guidellm.benchmark import run_benchmark
+    from optiserve.load.guidellm.tokenizer import load_tokenizer
     from optiserve.load.guidellm.updates import deliver_every_update
 
     deliver_every_update()
     gc.freeze()
     gc.enable()
 
-    connection = Connection(fd)
-    jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    jobs: _Jobs = queue.SimpleQueue()
     abandoned = threading.Event()
     threading.Thread(target=_listen, args=(connection, jobs, abandoned), daemon=True).start()
     connection.send(READY)
     while job := jobs.get():
         try:
+            if isinstance(job, Tokenizer):
+                load_tokenizer(job)
+                connection.send(LoadResult([]))
+                continue
             os.chdir(job.cwd)
             connection.send(asyncio.run(run_benchmark(job, connection.send, abandoned)))
         except InputError as error:
@@ -65,13 +81,11 @@ def main(fd: int) -> None:
     leave()
 
 
-def _listen(
-    connection: Connection, jobs: queue.SimpleQueue[Job | None], abandoned: threading.Event
-) -> None:
+def _listen(connection: Connection, jobs: _Jobs, abandoned: threading.Event) -> None:
     try:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                if isinstance(message := connection.recv(), Job):
+                if isinstance(message := connection.recv(), Job | Tokenizer):
                     abandoned.clear()
                     jobs.put(message)
                 else:

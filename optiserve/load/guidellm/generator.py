@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import queue
+import re
 import sys
 import threading
 import time
@@ -14,10 +15,12 @@ from optiserve.config.benchmark import Run
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.load.client import Bottleneck, client_environment, core_count, python_path
-from optiserve.load.generator import LoadResult, Target
+from optiserve.load.generator import LoadResult, Target, without_secrets
 from optiserve.load.guidellm.job import ABANDON, READY, Job
+from optiserve.load.guidellm.release import require_pinned_release
 from optiserve.load.process import Process
-from optiserve.records.errors import InputError
+from optiserve.load.tokenizer import Tokenizer
+from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
 
@@ -28,6 +31,8 @@ _IMPORT_SECONDS = 600.0
 _WIND_DOWN_SECONDS = 20.0
 _REMEDY = f"Give the worker more cores, or raise {PROCESSES_VARIABLE} under `env`."
 _GONE = "gone"
+_READY_MADE = re.compile(r"huggingface|hf|\w+_file|in_memory_\w+")
+"""The kinds of data that hold their prompts as text."""
 # Not `-m`, since multiprocessing would import the main module again in every sender.
 _PROGRAM = "import sys; from optiserve.load.guidellm.child import main; main(int(sys.argv[1]))"
 
@@ -38,7 +43,10 @@ class GuideLlm:
     def __init__(
         self, config: StudyConfig, environment: Mapping[str, str], cores: tuple[int, ...]
     ) -> None:
+        require_pinned_release()
         self._slo = config.slo
+        self._makes_text = any(map(_makes_text, config.benchmark.runs))
+        self._checked: set[Tokenizer] = set()
         self._cores = cores
         self._redactor = Redactor.of(config, environment)
         self._environment = _child_environment({**environment, **config.env}, cores)
@@ -50,13 +58,32 @@ class GuideLlm:
     def warm(self) -> None:
         self._live_child()
 
+    def check(self, tokenizer: Tokenizer) -> None:
+        if not self._makes_text or tokenizer in self._checked:
+            return
+        if not tokenizer.is_standard():
+            self._abandoned.clear()
+            self._ask(tokenizer, _IMPORT_SECONDS, lambda event: None)
+        self._checked.add(tokenizer)
+
     def run(self, target: Target, run: Run, seed: int, timeout: float, emit: Emit) -> LoadResult:
         self._abandoned.clear()
+        result = self._ask(Job(target, run, seed, self._slo, Path.cwd()), timeout, emit)
+        return without_secrets(result, self._redactor)
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+
+    def close(self) -> None:
+        self.abandon()
+        self._discard_child()
+
+    def _ask(self, task: Job | Tokenizer, timeout: float, emit: Emit) -> LoadResult:
         self._emit = emit
         try:
             child = self._live_child()
             if self._await_import(child):
-                child.send(Job(target, run, seed, self._slo, Path.cwd()))
+                child.send(task)
                 return self._await_result(child, timeout, emit)
             return LoadResult([], abandoned=True)
         except InputError:
@@ -66,13 +93,6 @@ class GuideLlm:
             raise
         finally:
             self._emit = None
-
-    def abandon(self) -> None:
-        self._abandoned.set()
-
-    def close(self) -> None:
-        self.abandon()
-        self._discard_child()
 
     def _live_child(self) -> "_Child":
         with self._lock:
@@ -95,6 +115,8 @@ class GuideLlm:
         while not child.ready and not self._abandoned.is_set():
             message = child.receive()
             child.ready = message == READY
+            if isinstance(message, OptiserveError):
+                raise message
             if message == _GONE and not self._abandoned.is_set():
                 raise self._crash(child)
             if time.monotonic() > deadline:
@@ -182,6 +204,13 @@ class _Child:
             while True:
                 self._messages.put(self._connection.recv())
         self._messages.put(_GONE)
+
+
+def _makes_text(run: Run) -> bool:
+    """Whether GuideLLM makes up the run's prompts, which is all that it needs a tokenizer for."""
+    if run.workload is not None:
+        return run.workload.dataset is None
+    return not all(_READY_MADE.fullmatch(str(data["kind"])) for data in run.data)
 
 
 def _child_environment(environment: Mapping[str, str], cores: tuple[int, ...]) -> dict[str, str]:

@@ -1,7 +1,9 @@
 """What a worker and its GuideLLM child say to each other.
 
 The worker sends a `Job`, and perhaps `ABANDON`. The child sends `READY` once; then for each job
-`Progress` events, and last a `LoadResult`, an `InputError` or a `StepFailed`.
+`Progress` events, and last a `LoadResult`, an `InputError` or a `StepFailed`. A `Tokenizer` in
+place of a job is only loaded, and its result is empty. A child that finds GuideLLM changed sends an
+`OptiserveError` in place of `READY`.
 """
 
 from dataclasses import dataclass

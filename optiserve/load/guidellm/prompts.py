@@ -12,11 +12,12 @@ from typing import Any
 from datasets import Dataset
 from guidellm.data import DatasetDeserializerFactory, FinalizerRegistry, PreprocessorRegistry
 from guidellm.data.loaders.torch import DatasetsIterator
-from transformers import AutoTokenizer
 
 from optiserve.load.dataset import draw_prompts, lap_tag
 from optiserve.load.guidellm.job import Job
 from optiserve.load.guidellm.senders import ADAPTER_COLUMN
+from optiserve.load.guidellm.tokenizer import load_tokenizer
+from optiserve.load.tokenizer import Tokenizer
 from optiserve.records.errors import InputError
 
 
@@ -79,8 +80,10 @@ class Prompts:
             )
             rows = [{"prompt": p.text, "output_tokens_count": p.output_tokens} for p in prompts]
             return [Dataset.from_list(rows)]
+        target = job.target
         tokenizer = functools.partial(
-            _tokenizer, spec.tokenizer.model, **spec.tokenizer.load_kwargs
+            load_tokenizer,
+            Tokenizer(target.tokenizer, target.trust_remote_code, target.tokenizer_mode),
         )
         # Levels add their number to the seed, so the seeds of two repeats must lie far apart.
         seeds = random.Random(job.seed)
@@ -92,17 +95,6 @@ class Prompts:
                 dataset = dataset.shuffle(seed=seed, keep_in_memory=True)
             datasets.append(dataset)
         return datasets
-
-
-@functools.cache
-def _tokenizer(name: str, **options: bool) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"GuideLLM cannot load the tokenizer {name}: {' '.join(str(error).split())}\n"
-            "Set server.tokenizer to a folder or Hub id that has one."
-        ) from None
 
 
 def _put_in_front(tag: str, columns: dict[str, list[Any]]) -> None:

@@ -17,8 +17,7 @@ def scenario_of(job: Job) -> Any:
     body: dict[str, object] = {}
     if run.request_format in TEXT_ROUTES:
         body["temperature"] = run.temperature
-    if run.request_format == "/v1/completions":
-        # GuideLLM times only tokens that have text, and a model past its end emits special ones.
+        # A model past its end emits special tokens, and a later turn's history must hold them.
         body["skip_special_tokens"] = False
     load = {"profile": run.profile, "constraints": list(run.constraints), "data": list(run.data)}
     spec = {

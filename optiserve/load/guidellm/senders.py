@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import time
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from typing import Any
@@ -10,29 +11,63 @@ from typing import Any
 # httpx would import these at its first request, inside the measured window of every run.
 import anyio._backends._asyncio  # noqa: F401
 import httpcore  # noqa: F401
+import httpx
 from guidellm.backends.openai.http import OpenAIHTTPBackend
 from guidellm.scheduler import AsyncPoissonStrategy
 from pydantic import PrivateAttr
 
+from optiserve.load.stream import Reply, event_of, refusal
+from optiserve.records.phrases import STOPPED_EARLY
+
 ADAPTER_COLUMN = "adapter"
 _adapter: ContextVar[str | None] = ContextVar("adapter", default=None)
+_reply: ContextVar[Reply] = ContextVar("reply")
+
+
+class RequestFailed(Exception):
+    def __repr__(self) -> str:
+        """GuideLLM records this as the request's error."""
+        return str(self)
 
 
 class Backend(OpenAIHTTPBackend):  # type: ignore[misc]
-    """Sends each request to the LoRA adapter that it names, and never through a proxy."""
+    """Times tokens that have no text, and keeps the server's message when it refuses a request.
+
+    It also sends each request to the LoRA adapter that it names, and never through a proxy.
+    """
 
     async def process_startup(self) -> None:
         # A sender talks to the server alone; the child keeps the proxy for Hub datasets.
         os.environ["no_proxy"] = "*"
         await super().process_startup()
+        self._async_client.event_hooks["response"].append(_raise_if_refused)
 
     async def resolve(self, request: Any, *context: Any) -> AsyncIterator[Any]:
         _adapter.set(request.columns.get(ADAPTER_COLUMN, [None])[0])
-        async for update in super().resolve(request, *context):
-            yield update
+        _reply.set(reply := Reply())
+        async for response, info in super().resolve(request, *context):
+            if response is not None and reply.last is not None:
+                info.timings.first_token_iteration = reply.first
+                info.timings.last_token_iteration = reply.last
+            yield response, info
+        is_forced = request.turn_type == "standard"
+        if is_forced and reply.stopped_before(request.output_metrics.text_tokens or 0):
+            raise RequestFailed(STOPPED_EARLY)
+
+    async def _aiter_lines(self, stream: httpx.Response) -> AsyncIterator[str]:
+        reply = _reply.get()
+        async for line in super()._aiter_lines(stream):
+            reply.add(event_of(line), time.time())
+            yield line
 
     async def default_model(self) -> str:
         return _adapter.get() or str(await super().default_model())
+
+
+async def _raise_if_refused(response: httpx.Response) -> None:
+    if response.is_error:
+        await response.aread()
+        raise RequestFailed(refusal(response.status_code, response.reason_phrase, response.text))
 
 
 class OnePoissonStream(AsyncPoissonStrategy):  # type: ignore[misc]

@@ -13,7 +13,8 @@ from optiserve.records.errors import InputError
 
 RESULT_FILE = "vllm_bench.json"
 PROMPTS_FILE = "prompts.jsonl"
-_BACKENDS = {"/v1/completions": "vllm", "/v1/chat/completions": "openai-chat"}
+CHAT_BACKEND = "openai-chat"
+_BACKENDS = {"/v1/completions": "vllm", "/v1/chat/completions": CHAT_BACKEND}
 _SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty"}
 
 
@@ -39,8 +40,7 @@ def options(
         "insecure": target.base_url.startswith("https:"),
         "endpoint": route,
         "model": target.model,
-        "tokenizer": target.tokenizer,
-        "trust-remote-code": target.trust_remote_code,
+        **_tokenizer_options(target),
         "temperature": run.temperature,
         "goodput": [f"{name}:{1000 * s:.10g}" for name, s in seconds.items() if s is not None],
         "percentile-metrics": "ttft,tpot,itl,e2el",
@@ -52,6 +52,18 @@ def options(
         "save-detailed": True,
         "result-dir": str(folder),
         "result-filename": RESULT_FILE,
+    }
+
+
+def rehearsal(target: Target) -> dict[str, FlagValue]:
+    """The options of the smallest run that loads the tokenizer and makes a prompt with it."""
+    return {
+        "base-url": target.base_url,
+        "model": target.model,
+        **_tokenizer_options(target),
+        "dataset-name": "random",
+        "random-input-len": 16,
+        "num-prompts": 1,
     }
 
 
@@ -80,6 +92,14 @@ def forced_length(chosen: Mapping[str, FlagValue]) -> int | None:
         return int(length * (1 - float(str(chosen.get("random-range-ratio", 0)))))
     except ValueError:
         return None
+
+
+def _tokenizer_options(target: Target) -> dict[str, FlagValue]:
+    return {
+        "tokenizer": target.tokenizer,
+        "tokenizer-mode": target.tokenizer_mode or False,
+        "trust-remote-code": target.trust_remote_code,
+    }
 
 
 def _workload_options(workload: Workload, folder: Path) -> dict[str, FlagValue]:

@@ -1,12 +1,15 @@
 """Runs `vllm bench serve`, follows its progress bar, and ends it if it hangs."""
 
+import contextlib
 import json
 import re
+import socket
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -15,19 +18,25 @@ from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.load import dataset
 from optiserve.load.client import Bottleneck, bypass_proxy, client_environment, python_path
-from optiserve.load.generator import LoadResult, Target
+from optiserve.load.generator import LoadResult, Target, without_secrets
 from optiserve.load.process import Process
-from optiserve.load.vllm_bench import arguments, report
+from optiserve.load.tokenizer import REMEDY, Tokenizer
+from optiserve.load.vllm_bench import arguments, errors, report
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.phrases import STOPPED_EARLY
 
 _NAME = "`vllm bench serve`"
 _REMEDY = "It is one process; with benchmark.engine: guidellm the load is spread over several."
+_RELAY = "optiserve.load.vllm_bench.relay"
 _LOAD_BEGINS = "Starting main benchmark run"
 _PROGRESS_BAR = re.compile(r"\| *(\d+)/(\d+) \[")
 _PROGRESS_SECONDS = 0.25
 _DOWNLOAD_SECONDS = 3600.0
+_START_SECONDS = 600.0
+"""Torch can take minutes to import from a cold network disk."""
+_OWN_TOKENIZER = {"tokenizer", "tokenizer-mode", "skip-tokenizer-init"}
 _CAUSE = re.compile(r"[\w.]*(Error|Exception)\b|.*: error: ")
 _REFUSAL = re.compile(r"(Value|FileNotFound|NotImplemented)Error\b|.*: error: ")
 
@@ -53,10 +62,22 @@ class VllmBench:
         self._redactor = Redactor.of(config, environment)
         self._abandoned = threading.Event()
         self._process: Process | None = None
+        self._checked: set[Tokenizer] = set()
         self._downloads: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
     def warm(self) -> None:
         """A program that takes its options at its start cannot be started ahead."""
+
+    def check(self, tokenizer: Tokenizer) -> None:
+        """The tool loads it as the server does. In doubt, it is run with no server to send to."""
+        runs = self._config.benchmark.runs
+        if tokenizer in self._checked or all(run.args.keys() & _OWN_TOKENIZER for run in runs):
+            return
+        if not tokenizer.is_standard():
+            self._abandoned.clear()
+            with contextlib.suppress(_Abandoned):
+                self._rehearse(tokenizer)
+        self._checked.add(tokenizer)
 
     def run(self, target: Target, run: Run, seed: int, timeout: float, emit: Emit) -> LoadResult:
         self._abandoned.clear()
@@ -81,22 +102,31 @@ class VllmBench:
     ) -> LoadResult:
         options = arguments.options(target, run, seed, self._config, folder)
         tokens_due = [arguments.forced_length(options)]
+        prompts = []
         if run.workload is not None and run.workload.dataset is not None:
             prompts = self._draw(run.workload, seed, target.cache_is_reset)
             rows = ({"prompt": p.text, "output_tokens": p.output_tokens} for p in prompts)
             (folder / arguments.PROMPTS_FILE).write_text("\n".join(map(json.dumps, rows)))
             tokens_due = [prompt.output_tokens for prompt in prompts]
 
-        argv = [*self._command, *arguments.render(options)]
-        emit(LogText("benchmark", " ".join(self._redactor.argv(argv)) + "\n"))
-        output = _Output(emit, self._redactor, lambda: self._process)
         needs_hub = options.get("dataset-name", "random") not in ("random", "custom")
-        process = self._wait_for(argv, self._environment_for(target, needs_hub), timeout, output)
+        with self._way_to(target, options["backend"] == arguments.CHAT_BACKEND) as (url, relay):
+            argv = [*self._command, *arguments.render({**options, "base-url": url})]
+            emit(LogText("benchmark", " ".join(self._redactor.argv(argv)) + "\n"))
+            output = _Output(emit, self._redactor, lambda: [self._process, relay])
+            environment = self._environment_for(replace(target, base_url=url), needs_hub)
+            process = self._wait_for(argv, environment, timeout, output)
+            if relay is not None and relay.poll() is not None:
+                cause = self._cause(relay)
+                raise StepFailed(FailureKind.CLIENT_FAILED, f"the relay of {_NAME} ended: {cause}")
         if process.poll() != 0:
             raise self._failure(process, run, before_load=not output.load_began)
         try:
             result = json.loads((folder / arguments.RESULT_FILE).read_text())
-            levels = [report.level_of(result, tokens_due)]
+            if relay is None:
+                result["errors"] = errors.explained(result, target, options, prompts)
+            stopped_early = relay is not None and STOPPED_EARLY in relay.tail()
+            levels = [report.level_of(result, tokens_due, STOPPED_EARLY if stopped_early else None)]
         except (OSError, ValueError, KeyError) as error:
             raise StepFailed(
                 FailureKind.CLIENT_FAILED,
@@ -104,7 +134,41 @@ class VllmBench:
                 f"{folder.parent} with it, or use benchmark.engine: guidellm",
             ) from None
         files = {arguments.RESULT_FILE: report.raw_json(result)}
-        return LoadResult(levels, files, output.bottleneck.warnings(levels))
+        warnings = output.bottleneck.warnings(levels)
+        return without_secrets(LoadResult(levels, files, warnings), self._redactor)
+
+    @contextlib.contextmanager
+    def _way_to(self, target: Target, is_chat: bool) -> Iterator[tuple[str, Process | None]]:
+        """The address that the tool sends to: the server's own, or for chat that of a relay."""
+        if not is_chat:
+            yield target.base_url, None
+            return
+        with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
+            url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+            argv = [sys.executable, "-P", "-m", _RELAY, str(fd), target.base_url]
+            environment = {**self._environment, "PYTHONPATH": python_path(self._environment)}
+            relay = Process(argv, environment, grace=1.0, cores=self._cores, pass_fds=[fd])
+        with relay:
+            yield url, relay
+
+    def _rehearse(self, tokenizer: Tokenizer) -> None:
+        # A port that is ours and does not listen. The tool counts a refused request as a result.
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            target = Target(
+                f"http://127.0.0.1:{closed.getsockname()[1]}",
+                model=tokenizer.name,
+                tokenizer=tokenizer.name,
+                trust_remote_code=tokenizer.trust_remote_code,
+                tokenizer_mode=tokenizer.mode,
+            )
+            argv = [*self._command, *arguments.render(arguments.rehearsal(target))]
+            process = self._wait_for(argv, self._environment_for(target, False), _START_SECONDS)
+        if process.poll() != 0:
+            raise InputError(
+                f"{_NAME} cannot make a prompt with the tokenizer {tokenizer.name}: "
+                f"{self._cause(process)}\n{REMEDY} Or set server.tokenizer-mode to its format."
+            )
 
     def _wait_for(
         self,
@@ -159,10 +223,13 @@ class VllmBench:
             environment["HF_HUB_OFFLINE"] = "1"
         return environment
 
-    def _failure(self, process: Process, run: Run, before_load: bool) -> Exception:
+    def _cause(self, process: Process) -> str:
         lines = [line.strip() for line in reversed(process.tail()) if line.strip()]
         cause = next(filter(_CAUSE.match, lines), lines[0] if lines else "no output")
-        cause = self._redactor.text(cause)
+        return self._redactor.text(cause)
+
+    def _failure(self, process: Process, run: Run, before_load: bool) -> Exception:
+        cause = self._cause(process)
         # Its optional first request raises the same error as a bad option does.
         if before_load and _REFUSAL.match(cause) and "Initial test run" not in cause:
             return InputError(
@@ -178,13 +245,15 @@ class _Output:
     """Turns the progress bar into events, and passes the other lines on to the log."""
 
     def __init__(
-        self, emit: Emit, redactor: Redactor, process: Callable[[], Process | None]
+        self, emit: Emit, redactor: Redactor, processes: Callable[[], list[Process | None]]
     ) -> None:
         self._emit = emit
         self._redactor = redactor
         self._reported = 0.0
         self.load_began = False
-        self.bottleneck = Bottleneck(lambda: p.pids() if (p := process()) else [], _REMEDY)
+        self.bottleneck = Bottleneck(
+            lambda: [pid for p in processes() if p for pid in p.pids()], _REMEDY
+        )
 
     def __call__(self, line: str) -> None:
         self.load_began |= _LOAD_BEGINS in line

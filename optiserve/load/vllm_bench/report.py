@@ -11,13 +11,17 @@ from optiserve.records.request import LoadLevel, Request
 _BULKY = ("generated_texts", "itls")
 
 
-def level_of(result: dict[str, Any], tokens_due: Sequence[int | None]) -> LoadLevel:
+def level_of(
+    result: dict[str, Any], tokens_due: Sequence[int | None], why_short: str | None = None
+) -> LoadLevel:
     """Its one level. `tokens_due` has each request's forced length, or one for them all."""
     rate = result["request_rate"] if result["request_rate"] != "inf" else None
     origin = min(result["start_times"])
     requests = [
         fail_if_short(
-            _request(result, index, origin, rate is not None), tokens_due[index % len(tokens_due)]
+            _request(result, index, origin, rate is not None),
+            tokens_due[index % len(tokens_due)],
+            why_short,
         )
         for index in range(len(result["start_times"]))
     ]
@@ -56,7 +60,7 @@ def _request(result: dict[str, Any], index: int, origin: float, is_open_loop: bo
         start=result["start_times"][index] - origin,
         latency=latency,
         ttft=ttft or None,
-        # The chat backend's latency runs on to the closing usage message.
+        # In older releases, the chat backend's latency runs on to the closing usage message.
         decode=sum(gaps) if ttft else None,
         prompt_tokens=result["input_lens"][index],
         output_tokens=tokens,

@@ -1,0 +1,68 @@
+"""Finds the server's own message behind an HTTP error, of which the tool keeps only the name."""
+
+import json
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+import httpx
+
+from optiserve.load.dataset import Prompt
+from optiserve.load.generator import Target
+from optiserve.load.stream import refusal
+from optiserve.records.candidate import FlagValue
+
+_STATUSES = {status.phrase: status.value for status in HTTPStatus if status >= 400}
+_ANSWER_SECONDS = 10.0
+"""A server refuses a request before it queues it, so a refusal comes at once."""
+_SOME_TOKEN = 64
+"""An id that every vocabulary has."""
+
+
+def explained(
+    result: dict[str, Any],
+    target: Target,
+    options: Mapping[str, FlagValue],
+    prompts: Sequence[Prompt],
+) -> list[str]:
+    """The result's `errors`. For each status, a request like its longest is sent once more.
+
+    `prompts` are those that were sent, if we chose them. Otherwise only their lengths are known.
+    """
+    errors: list[str] = result["errors"]
+    lengths: list[int] = result["input_lens"]
+    messages = {}
+    for reason in _STATUSES.keys() & set(errors):
+        failed = [index for index, error in enumerate(errors) if error == reason]
+        index = max(failed, key=lengths.__getitem__)
+        adapters = options.get("lora-modules")
+        models = adapters if isinstance(adapters, list) else [adapters or target.model]
+        written = options.get("output-len", options.get("random-output-len", 128))
+        body = {
+            "model": models[index % len(models)],
+            "prompt": prompts[index].text if prompts else [_SOME_TOKEN] * lengths[index],
+            "max_tokens": prompts[index].output_tokens if prompts else int(str(written)),
+            "stream": True,
+            **json.loads(str(options.get("extra-body", "{}"))),
+        }
+        status = _STATUSES[reason]
+        said = _refusal_of(target, str(options["endpoint"]), body, status)
+        messages[reason] = refusal(status, reason, said)
+    return [messages.get(error, error) for error in errors]
+
+
+def _refusal_of(target: Target, route: str, body: dict[str, Any], status: int) -> str:
+    """Empty if the answer is another this time. A request that is accepted is dropped at once."""
+    try:
+        with httpx.stream(
+            "POST",
+            target.base_url + route,
+            json=body,
+            headers={b"Authorization": f"Bearer {target.api_key or ''}".strip().encode()},
+            timeout=_ANSWER_SECONDS,
+            trust_env=False,
+            verify=False,
+        ) as reply:
+            return reply.read().decode(errors="replace") if reply.status_code == status else ""
+    except httpx.HTTPError:
+        return ""
