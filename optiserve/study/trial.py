@@ -9,10 +9,14 @@ from optiserve.cluster.worker import Worker
 from optiserve.config.benchmark import Run
 from optiserve.config.flags import gpus_needed
 from optiserve.measure.capacity import LoadSearch, Probe, steady
+from optiserve.measure.policy import check_failures
+from optiserve.measure.refusals import diagnose
 from optiserve.measure.tally import Tally
+from optiserve.records.errors import OptiserveError
 from optiserve.records.events import Event, LogText
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.measurement import Backlog, Measurement, ServerFacts
+from optiserve.records.request import LoadLevel
 from optiserve.records.trial import Repeat, Trial, TrialResult
 from optiserve.study.context import Context
 
@@ -80,12 +84,21 @@ class Attempt:
         seconds = self._context.run.state.load_seconds
         search = LoadSearch(run.workload, self._config.slo, self._first_guess(run), seconds)
         self._searches[run.name] = search
+        levels: list[LoadLevel] = []
+        found = None
         while (probe := search.next()) is not None:
             repeat = self._next_repeat(run.name, "probe")
             load = run.at_rate(probe.rate, probe.requests)
             measurement = await self._measure(load, repeat.seed, probe.give_up)
             self._add(replace(repeat, holds=search.tell(probe, measurement)), measurement)
+            levels = measurement.levels
+            found = diagnose(levels, self._context_length)
+            if found and found.is_refusal and found.share == 1:
+                self._apply_failure_policy(levels)
         self._warnings += search.warnings
+        # Where errors alone made the last probe miss, they are the reason to give.
+        if search.result() is None and found and found.share > 1 - self._config.slo.attainment:
+            self._apply_failure_policy(levels)
         self._set_load(run.name, search.result())
 
     async def _score(self) -> None:
@@ -153,9 +166,29 @@ class Attempt:
 
     async def _repeat(self, name: str, kind: Literal["scored", "warmup"]) -> None:
         repeat = self._next_repeat(name, kind)
-        self._add(repeat, await self._measure(self._loads[name], repeat.seed))
-        if breach := self._tally.breach:
-            raise StepFailed(breach.kind, breach.message)
+        measurement = await self._measure(self._loads[name], repeat.seed)
+        self._add(repeat, measurement)
+        self._apply_failure_policy(measurement.levels)
+
+    def _apply_failure_policy(self, levels: Sequence[LoadLevel]) -> None:
+        """End the trial if too many requests failed, and the study if they would in any trial."""
+        limit, length = self._config.benchmark.max_failure_percentage, self._context_length
+        if (breach := check_failures(levels, limit, length)) is None:
+            return
+        breaking = [level for level in levels if check_failures([level], limit)][:1]
+        found = diagnose(breaking, length)
+        # A trial that got through shows that it is no property of the study.
+        has_result = any(result.metrics for result in self._context.run.searched)
+        if found and found.dooms(self._config) and not has_result:
+            raise OptiserveError(
+                f"The study stops, since no tuned setting can cure this. In {self._trial}, "
+                f"{breach.message.removesuffix(found.remedy).strip()}\n{found.remedy}"
+            )
+        raise StepFailed(breach.kind, breach.message)
+
+    @property
+    def _context_length(self) -> int | None:
+        return self._result.server.max_model_len if self._result.server else None
 
     def _next_repeat(self, name: str, kind: Literal["scored", "warmup", "probe"]) -> Repeat:
         index = self._tally.count(name, kind)
