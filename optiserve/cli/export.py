@@ -37,8 +37,7 @@ def export(
         try:
             output.expanduser().write_text(exported.text, encoding="utf-8")
         except OSError as error:
-            raise InputError(
-                f"Cannot write {output}: {error.strerror}.\nName a file in a folder that exists."
-            ) from error
+            remedy = "Name a file in a folder that exists and has room."
+            raise InputError(f"Cannot write {output}: {error.strerror}. {remedy}") from error
     for notice in exported.notices:
         typer.echo(notice, err=True)

@@ -1,0 +1,57 @@
+"""The commands of the `optiserve` program."""
+
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from optiserve.cli.dashboard import dashboard
+from optiserve.cli.ending import plain_endings
+from optiserve.cli.export import export
+from optiserve.cli.init import init
+from optiserve.cli.plan import plan
+from optiserve.cli.replay import replay
+from optiserve.cli.report import report
+from optiserve.cli.study import study
+from optiserve.cli.validate import validate
+
+
+class _Commands(TyperGroup):
+    """Typer itself would end in silence on an interrupt or a closed pipe."""
+
+    def make_context(self, *arguments: Any, **options: Any) -> Any:
+        with plain_endings():
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: Any) -> Any:
+        with plain_endings():
+            return super().invoke(ctx)
+
+
+app = typer.Typer(
+    cls=_Commands,
+    add_completion=False,
+    no_args_is_help=True,
+    # Typer's own tracebacks print local variables, and an API key may be one of them.
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (init, plan, validate, study, report, export, dashboard, replay):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"optiserve {version('optiserve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Find the vLLM settings that serve the most requests inside a latency target."""
