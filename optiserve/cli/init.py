@@ -37,8 +37,10 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:
     """Write a commented study for a model, or from another tool's file."""
+    from optiserve.config.limits import MAX_TOKENS, check_options
     from optiserve.study.starter import Wishes, starter_study
 
+    check_options(MAX_TOKENS, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
     if model is None and source is None:
         raise InputError("There is nothing to start from.\nPass --model MODEL, or --from FILE.")
     file = None if file is None or str(file) == "-" else file.expanduser()
@@ -49,6 +51,7 @@ def init(
     if file is None:
         # A study is UTF-8, whatever the terminal's encoding.
         sys.stdout.buffer.write(starter.text.encode())
+        sys.stdout.flush()
     else:
         try:
             with file.open("w" if force else "x", encoding="utf-8") as written:

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import psutil
 
+from optiserve.config.bounded import check_nesting
 from optiserve.config.fields import Problem
 from optiserve.config.flag_help import FlagHelp
-from optiserve.config.flag_names import flag_value, long_name
+from optiserve.config.flag_names import PARALLEL_SIZES, flag_value, long_name
 from optiserve.config.gpu_fit import gpus_needed
+from optiserve.config.limits import MAX_GPUS, MAX_STREAMS, MAX_TOKENS, check_options
 from optiserve.config.loading import load_config, parse_config
 from optiserve.config.study import StudyConfig
 from optiserve.engines.vllm.environment import cpu_cache_gib, sizes_cpu_cache
@@ -26,7 +28,6 @@ from optiserve.records.errors import InputError
 from optiserve.records.machine import Gpu, Machine
 
 _MOST_GIB = 10_000
-_MOST_TRAFFIC = 10**8
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Question:
     @classmethod
     def of(cls, file: Path | None, model: str | None, flags: list[str]) -> "Question":
         settings = dict(map(_setting, flags))
+        sizes = {name: settings.get(name) for name in PARALLEL_SIZES}
+        check_options(MAX_GPUS, **{f"set {name}": size for name, size in sizes.items()})
         if file is None:
             return cls(model or "", settings)
         study = load_config(file)
@@ -74,18 +77,16 @@ class Question:
         """The options laid over the study's own workload."""
         if prompt is None and output is None and concurrency is None:
             return self
+        check_options(MAX_TOKENS, prompt_tokens=prompt, output_tokens=output)
+        check_options(MAX_STREAMS, concurrency=concurrency)
         if self.traffic:
             prompt = prompt or self.traffic.lengths.prompt
             output = output or self.traffic.lengths.output
             concurrency = concurrency or self.traffic.concurrency
-        if (
-            prompt is None
-            or output is None
-            or max(prompt, output, concurrency or 1) > _MOST_TRAFFIC
-        ):
+        if prompt is None or output is None:
             raise InputError(
                 "Speed is predicted from --prompt-tokens, --output-tokens and --concurrency.\n"
-                f"Give at least the first two, each at most {_MOST_TRAFFIC:,}."
+                "Give at least the first two."
             )
         return replace(self, traffic=Traffic(Lengths(prompt, output), concurrency or 1))
 
@@ -95,7 +96,10 @@ class Question:
         if memory_gib is not None and not (
             math.isfinite(memory_gib) and 0 < memory_gib < _MOST_GIB
         ):
-            raise InputError(f"--gpu-memory {memory_gib:g} is no size in GiB.\nWrite it like 79.2.")
+            raise InputError(
+                f"--gpu-memory {memory_gib:g} is no size in GiB under the limit of {_MOST_GIB:,}.\n"
+                "Write it like 79.2."
+            )
         if gpu is not None:
             card = None if gpu.strip().lower() == "cpu" else _card(gpu, memory_gib)
             found = replace(self, hardware=Hardware(card))
@@ -142,9 +146,10 @@ def _setting(text: str) -> tuple[str, FlagValue]:
         raise InputError(f"--set {written} has no value.\nWrite --set FLAG=VALUE, or FLAG=true.")
     try:
         value = json.loads(word)
-    except ValueError:
+    except (ValueError, RecursionError):
         value = word.strip()
     try:
+        check_nesting({written: word})
         name, negated = long_name(written)
         return name, flag_value(name, None if value == "None" else value, negated)
     except Problem as problem:

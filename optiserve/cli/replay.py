@@ -39,8 +39,11 @@ def replay(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> None:
     """Run the real search over a table of measured rows, in virtual time."""
+    from optiserve.config.limits import MAX_SEEDS, MAX_TRIALS, check_options
     from optiserve.engines.replay.table import read_table
 
+    check_options(MAX_TRIALS, trials=trials)
+    check_options(MAX_SEEDS, seeds=seeds)
     _check(sampler, noise, bool(warm_start))
     names = [name.strip() for name in params.split(",") if name.strip()]
     measured = read_table(table, names, maximize)

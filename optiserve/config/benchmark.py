@@ -31,7 +31,7 @@ class Load(Section):
     """A number of streams, a Poisson rate, or with neither the highest rate inside the SLO."""
 
     concurrency: Count | None = None
-    rate: Annotated[Number, Field(gt=0, le=1e9)] | None = None
+    rate: Annotated[Number, Field(gt=0)] | None = None
 
     @classmethod
     def expand(cls, data: Any) -> Any:

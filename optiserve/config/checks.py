@@ -13,6 +13,7 @@ from optiserve.config.fields import Problem, suggestion
 from optiserve.config.flag_names import PARALLEL_SIZES
 from optiserve.config.flags import render_flags, written_values
 from optiserve.config.gpu_fit import check_gpu_fit
+from optiserve.config.limits import past_limits
 from optiserve.config.metrics import OWN, RAW, is_raw
 from optiserve.config.notices import notices
 from optiserve.config.secrets import is_distinctive, secrets_in
@@ -27,7 +28,7 @@ MAX_TUNED = 100
 
 def check_study(config: StudyConfig) -> list[str]:
     """Raise for the first rule that is broken. Return the notices, each with its file and line."""
-    for rule in (_values, _tuned, _conditions, _metrics, _workloads, _shared_machine):
+    for rule in (past_limits, _values, _tuned, _conditions, _metrics, _workloads, _shared_machine):
         for problem in rule(config):
             raise problem
     found = [f"{config.where(path)}: {message}" for path, message in notices(config)]

@@ -137,7 +137,7 @@ def _runs(draft: Draft) -> None:
         if isinstance(workload := run if short else run.get("workload"), dict):
             with inside("benchmark", "runs", index, "workload"):
                 _workload(draft, workload, f"{place}.workload")
-        _data_paths(draft, run)
+        _data_paths(draft, run, index)
 
 
 def _workload(draft: Draft, workload: dict[str, Any], place: str) -> None:
@@ -147,12 +147,12 @@ def _workload(draft: Draft, workload: dict[str, Any], place: str) -> None:
     if isinstance(dataset := workload.get("dataset"), str) and not draft.stored:
         with inside("dataset"):
             if found := existing(dataset, draft.base, Path.cwd()):
-                workload["dataset"] = str(found)
+                workload["dataset"] = _finite(found)
             elif dataset.lower().endswith(_DATA_FILES) or not HUB_ID.fullmatch(dataset):
                 raise Problem(f"{absolute(dataset, draft.base)} does not exist. Check the path.")
 
 
-def _data_paths(draft: Draft, run: dict[str, Any]) -> None:
+def _data_paths(draft: Draft, run: dict[str, Any], index: int) -> None:
     """A load generator counts its paths from the working directory; a worker has its own."""
     data = run.get("data")
     for options in [*(data if isinstance(data, list) else [data]), run.get("args")]:
@@ -161,7 +161,16 @@ def _data_paths(draft: Draft, run: dict[str, Any]) -> None:
         for key, path in options.items():
             is_path = key.lstrip("-").replace("_", "-") in DATA_PATH_KEYS
             if is_path and isinstance(path, str) and path.strip():
-                options[key] = str(existing(path, Path.cwd(), draft.base) or path)
+                found = existing(path, Path.cwd(), draft.base)
+                with inside("benchmark", "runs", index):
+                    options[key] = _finite(found) if found else path
+
+
+def _finite(dataset: Path) -> str:
+    if not dataset.is_file() and not dataset.is_dir():
+        cause = f"{dataset} is a pipe or a device, and datasets are limited to files and folders"
+        raise Problem(f"{cause}. Save it to a file first.")
+    return str(dataset)
 
 
 def _objectives(draft: Draft) -> None:

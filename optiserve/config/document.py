@@ -10,11 +10,10 @@ from typing import Any
 
 import yaml
 
+from optiserve.config.bounded import MAX_DEPTH, MAX_VALUES, read_bytes
 from optiserve.records.errors import InputError
 
 MAX_FILE_BYTES = 1_000_000
-MAX_DEPTH = 32
-MAX_VALUES = 100_000
 MAX_CHARACTERS = 10_000_000
 
 _MERGE = "tag:yaml.org,2002:merge"
@@ -40,8 +39,7 @@ class Document:
 def read_text(path: Path) -> str:
     """The file's text, whatever its byte-order mark and line ends."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
+        raw = read_bytes(path, MAX_FILE_BYTES)
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(f"{path}: cannot be read: {cause}. Check the path.") from None
@@ -163,7 +161,9 @@ class _Loader(yaml.SafeLoader):
 
     def _too_deep(self) -> yaml.MarkedYAMLError:
         mark = self.get_mark()
-        return yaml.MarkedYAMLError(problem=f"nested over {MAX_DEPTH} deep", problem_mark=mark)
+        return yaml.MarkedYAMLError(
+            problem=f"nested over {MAX_DEPTH} deep, which is the limit", problem_mark=mark
+        )
 
 
 @dataclass
@@ -263,6 +263,10 @@ class _Builder:
                 f"Export it, give a default as ${{{name}:-value}}, or write $${{ for a plain ${{."
             )
             raise self._error(node, f"the variable {name} is not set. {remedy}")
+        self.characters += len(value)
+        if self.characters > MAX_CHARACTERS:
+            limit = f"the limit of {MAX_CHARACTERS:,} characters"
+            raise self._error(node, f"with its variables filled in, the file is over {limit}.")
         self.document.variables[name] = value
         return value
 

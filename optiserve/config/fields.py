@@ -72,7 +72,7 @@ def seconds(value: object) -> float:
         total = float(text)
     elif len(text) <= 40 and re.fullmatch(rf"(?:{part})+", text):
         total = float(sum(Decimal(n) * Decimal(_SECONDS[u]) for n, u in re.findall(part, text)))
-    if not 0 < total < 1e9:
+    if not 0 < total < math.inf:
         raise Problem(f"{value!r} is not a positive duration. Write it like 500ms, 30s, 15m or 1h.")
     return total
 
@@ -121,7 +121,7 @@ def lowered(value: object) -> object:
 
 
 Integer = Annotated[int, BeforeValidator(whole_number)]
-Count = Annotated[int, BeforeValidator(whole_number), Field(ge=1, le=10**9)]
+Count = Annotated[int, BeforeValidator(whole_number), Field(ge=1)]
 Number = Annotated[float, BeforeValidator(number)]
 Share = Annotated[float, BeforeValidator(_share)]
 Duration = Annotated[float, BeforeValidator(seconds)]

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
+from optiserve.config.bounded import check_nesting
 from optiserve.config.checks import check_study
 from optiserve.config.defaults import resolve_defaults
 from optiserve.config.document import Document, read_document, read_text
@@ -48,6 +49,10 @@ def parse_config(
     mapping: Mapping[str, Any], *, name: str = "study", base: Path | None = None
 ) -> StudyConfig:
     """As `load_config`, from a file's data. Its relative paths count from `base`."""
+    try:
+        check_nesting(dict(mapping))
+    except Problem as problem:
+        raise InputError(_told(problem, Origin(name))) from None
     data = json.loads(json.dumps(dict(mapping), default=to_jsonable_python))
     return build_config(Document(name, data), name=name, base=(base or Path()).absolute())
 
@@ -60,6 +65,8 @@ def build_config(document: Document, *, name: str, base: Path, stored: bool = Fa
     try:
         _check_sections(draft.data)
         resolve_settings(draft)
+        if not stored:
+            check_nesting(draft.data)
         resolve_defaults(draft, name)
         config = StudyConfig.model_validate({**draft.data, "origin": origin})
         if stored:

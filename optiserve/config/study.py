@@ -98,7 +98,7 @@ class Logging(Section):
 class EngineChoice(Section):
     kind: Annotated[Literal["vllm", "simulated", "replay"], BeforeValidator(lowered)] = "vllm"
     gpu: Text | None = None
-    count: Annotated[Count, Field(le=4096)] = 1
+    count: Count = 1
 
     @classmethod
     def expand(cls, data: Any) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from optiserve.config.bounded import MAX_DATA_BYTES, read_bytes
 from optiserve.records.errors import InputError
 
 HUB_TIMEOUT_SECONDS = 5.0
@@ -40,10 +41,11 @@ class Checkpoint:
 def read_folder(folder: Path) -> Checkpoint:
     file = folder / "config.json"
     try:
-        config = _parse(file.read_bytes(), str(file))
+        config = _parse(read_bytes(file, MAX_DATA_BYTES), str(file))
         for name in _QUANTIZATION_FILES:
             if (folder / name).is_file() and not config.get("quantization_config"):
-                config["quantization_config"] = _parse((folder / name).read_bytes(), name)
+                text = read_bytes(folder / name, MAX_DATA_BYTES)
+                config["quantization_config"] = _parse(text, name)
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename}: {error.strerror}.\n"
@@ -125,7 +127,7 @@ def _fetch(model: str, name: str, revision: str | None) -> dict[str, Any]:
 def _parse(text: bytes, source: str) -> dict[str, Any]:
     try:
         config = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{source} is not JSON: {error}.\nFetch the file again.") from None
     if not isinstance(config, dict):
         raise InputError(f"{source} does not hold a JSON object.\nFetch the file again.")

@@ -15,6 +15,11 @@ COMMAND = re.compile(
     r"vllm\s+serve\b|vllm\.entrypoints|\b(docker|podman|nerdctl)\s+(container\s+)?run\b"
 )
 
+MAX_SCRIPT_CHARACTERS = 100_000
+MAX_SHELLS = 8
+"""Levels of `sh -c` around the command."""
+
+_REFERENCE = re.compile(r"\$([A-Z_][A-Z0-9_]*)|\$\{(\w+)\}")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _CONTAINER_SWITCHES = re.compile(
     r"-[ditPq]+|--(rm|detach|interactive|tty|privileged|init|read-only|publish-all|quiet|replace"
@@ -26,13 +31,17 @@ _TYPOGRAPHY = str.maketrans(
 
 
 def import_command_line(text: str, base: Path) -> Imported:
+    if len(text) > MAX_SCRIPT_CHARACTERS:
+        raise _too_long()
     imported = Imported("a command line")
     variables: dict[str, str] = {}
     for words in _commands(text):
         if words[0] == "export":
             words = words[1:]
-        start = next((i for i in range(len(words)) if _begins(words[i:])), len(words))
+        start = next((i for i in range(len(words)) if _begins(words[i : i + 3])), len(words))
         variables |= {m[1]: m[2] for word in words[:start] if (m := _ASSIGNMENT.fullmatch(word))}
+        if _expanded_length(words[start:], variables) > MAX_SCRIPT_CHARACTERS:
+            raise _too_long()
         if words := [_expand(word, variables) for word in words[start:]]:
             break
     else:
@@ -50,8 +59,9 @@ def _commands(text: str) -> list[list[str]]:
     """The words of each command, up to a redirection. Nothing is run or substituted."""
     text = re.sub(r"[\\`^][ \t]*\n", " ", text.translate(_TYPOGRAPHY))
     text = re.sub(r"(?<=\s)[\u2013\u2014](?=\w)", "--", text)
+    text = "\n".join(line for line in text.split("\n") if line.strip())
     # A line that begins with a flag belongs to the one before, though its backslash was lost.
-    text = re.sub(r"\n\s*(?=--?[A-Za-z])", " ", re.sub(r"(?m)^\s*(#.*|```.*|\$ )", "", text))
+    text = re.sub(r"\n\s*+(?=--?[A-Za-z])", " ", re.sub(r"(?m)^\s*(#.*\n?|```.*\n?|\$ )", "", text))
     quoted = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|\$\([^()]*\)"""
     marked = re.sub(
         rf"({quoted})|(\s#.*|(?:\s\d|&)?>.*)|[\n;&|]",
@@ -70,11 +80,19 @@ def _begins(words: list[str]) -> bool:
 
 def _expand(word: str, variables: dict[str, str]) -> str:
     """Fill in what the script itself sets. Other variables are left for the study to read."""
-    return re.sub(
-        r"\$([A-Z_][A-Z0-9_]*)|\$\{(\w+)\}",
-        lambda found: variables.get(name := found[1] or found[2], f"${{{name}}}"),
-        word,
+    return _REFERENCE.sub(
+        lambda found: variables.get(name := found[1] or found[2], f"${{{name}}}"), word
     )
+
+
+def _expanded_length(words: list[str], variables: dict[str, str]) -> int:
+    names = (found[1] or found[2] for word in words for found in _REFERENCE.finditer(word))
+    return sum(map(len, words)) + sum(len(variables.get(name, "")) for name in names)
+
+
+def _too_long() -> Problem:
+    limit = f"the limit of {MAX_SCRIPT_CHARACTERS:,} characters for a script"
+    return Problem(f"is over {limit}, with its variables filled in. Give the command alone.")
 
 
 def _container(
@@ -114,13 +132,18 @@ def _container(
     return list(rest), own, mounts
 
 
-def _arguments(words: list[str]) -> list[str]:
+def _arguments(words: list[str], shells: int = 0) -> list[str]:
     """What follows the program, which in vLLM's own image is the entry point and not written."""
     for index, word in enumerate(words):
         if word == "serve" or word.startswith("vllm.entrypoints.openai"):
             return words[index + 1 :]
         if word == "-c" and COMMAND.search(script := " ".join(words[index + 1 :])):
-            return _arguments(next(c for c in _commands(script) if COMMAND.search(" ".join(c))))
+            if shells >= MAX_SHELLS:
+                raise Problem(
+                    f"nests shells past the limit of {MAX_SHELLS}. Give the inner command."
+                )
+            inner = (each for each in _commands(script) if COMMAND.search(" ".join(each)))
+            return _arguments(next(inner, []), shells + 1)
     return words
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from optiserve.config.bounded import check_nesting
 from optiserve.config.draft import existing
 from optiserve.config.fields import Problem
 from optiserve.config.flag_names import flag_value, long_name
@@ -33,6 +34,7 @@ class Imported:
 
     def add_flags(self, flags: Mapping[str, Any], base: Path) -> None:
         """Fixed vLLM flags in any spelling. Paths that exist under `base` become absolute."""
+        check_nesting(dict(flags))
         for key, written in flags.items():
             try:
                 name, negated = long_name(key)

@@ -12,6 +12,7 @@ from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 
+from optiserve.config.bounded import MAX_DATA_BYTES, read_bytes
 from optiserve.records.errors import InputError
 
 _SEPARATORS = ",;\t|"
@@ -115,7 +116,7 @@ def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
 
 def _decode(path: Path) -> str:
     try:
-        raw = path.read_bytes()
+        raw = read_bytes(path, MAX_DATA_BYTES)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.\nGive a CSV file.") from None
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
