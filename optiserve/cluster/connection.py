@@ -22,6 +22,13 @@ from ray._private import worker as ray_worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from optiserve.cluster import head
+from optiserve.cluster.internals import (
+    BOOTSTRAP_FILE,
+    LOOPBACK_ONLY,
+    UNOBTRUSIVE,
+    UNUSED_SERVICES,
+    check_internals,
+)
 from optiserve.config.execution import is_loopback
 from optiserve.records.errors import InputError, OptiserveError
 
@@ -33,31 +40,10 @@ _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _HTTP2_SETTIN
 # A socket's path holds 107 bytes, and Ray adds up to 68 to its folder's.
 _LONGEST_FOLDER = 36
 
-LOOPBACK_ONLY = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "",
-    # Despite its name, this keeps Ray from finding its address by way of a public DNS server.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-}
-_UNOBTRUSIVE = {
-    # A server may fill the memory and starve Ray of CPU; neither is a reason to end its worker.
-    "RAY_memory_monitor_refresh_ms": "0",
-    "RAY_health_check_failure_threshold": "1000",
-    # A server inherits these from its worker, and would be timed at the lowest priority.
-    "RAY_worker_niceness": "0",
-    "RAY_worker_oom_score_adjustment": "0",
-    # Ray's bookkeeping shares the cores with the server that is being timed.
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-}
-
 
 def isolated_environment(home: Path) -> dict[str, str]:
     """An environment in which a Ray node keeps to this machine and to the folder `home`."""
-    # Only this file stops the head from probing the clouds' metadata addresses.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / BOOTSTRAP_FILE).write_text("{}\n")
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
     if "RAY_AUTH_MODE" in os.environ:
         inherited["RAY_AUTH_MODE"] = os.environ["RAY_AUTH_MODE"]
@@ -69,14 +55,15 @@ def isolated_environment(home: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def private_ray(workers: int) -> Iterator[None]:
     """Start Ray for this driver alone and join it. Nothing of it outlives the driver."""
+    check_internals()
     _refuse_second_link()
     token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     folder = _short_folder()
     try:
         with (folder / "head.log").open("w") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", head.__file__, str(folder), str(workers)],
-                env={**isolated_environment(folder), **_UNOBTRUSIVE, **token},
+                [sys.executable, "-P", head.__file__, str(folder), str(workers), *UNUSED_SERVICES],
+                env={**isolated_environment(folder), **UNOBTRUSIVE, **token},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -96,6 +83,7 @@ def private_ray(workers: int) -> Iterator[None]:
 @contextlib.contextmanager
 def existing_ray(address: str, where: str) -> Iterator[None]:
     """Join the cluster at `address`. `where` is the place of that key in the study file."""
+    check_internals()
     _refuse_second_link()
     if address == "auto":
         try:

@@ -1,4 +1,6 @@
-"""The program that holds a private, one-node Ray: `head.py FOLDER WORKERS`.
+"""The program that holds a private, one-node Ray: `head.py FOLDER WORKERS SERVICE...`.
+
+Each SERVICE is a method of Ray's `Node` that is to start nothing.
 
 It prints the address, waits for its standard input to close, then ends every process of its
 session and removes FOLDER. The kernel closes that pipe when the driver dies, so nothing is left
@@ -34,13 +36,14 @@ def end_session(session: int) -> None:
         time.sleep(0.01)
 
 
-def _start(folder: str, workers: int) -> None:
+def _start(folder: str, workers: int, unused_services: list[str]) -> None:
     # Imported here, so that a driver that dies meanwhile is noticed at once.
     import ray
     from ray._private.node import Node
 
-    # Each is a Python process that a study has no use for, and `init` has no option for them.
-    for service in ("start_monitor", "start_log_monitor", "start_api_server"):
+    for service in unused_services:
+        if not hasattr(Node, service):
+            sys.exit(f"Ray's Node has no {service} to turn off. Install Ray again.")
         setattr(Node, service, lambda *_, **__: None)
     ray.init(
         address="local",
@@ -62,14 +65,14 @@ def _follow_driver(folder: str) -> NoReturn:
     os._exit(0)
 
 
-def main(folder: str, workers: int) -> None:
+def main(folder: str, workers: int, unused_services: list[str]) -> None:
     if os.getsid(0) != os.getpid():
         sys.exit("This program ends its whole session, so it must be started in a new one.")
     follower = threading.Thread(target=_follow_driver, args=(folder,), daemon=True)
     follower.start()
-    _start(folder, workers)
+    _start(folder, workers, unused_services)
     follower.join()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:])
