@@ -1,0 +1,1 @@
+"""The cards that a test can choose from, one to a module."""
