@@ -62,6 +62,12 @@ class EngineArgs:
     speculative: bool
 
     @property
+    def runner_v2(self) -> bool:
+        """Whether vLLM uses its second model runner."""
+        first = versions.ONLY_RUNNER_V2 if self.speculative else versions.RUNNER_V2
+        return self.version >= first
+
+    @property
     def gpus(self) -> int:
         return (
             self.tensor_parallel
@@ -105,6 +111,7 @@ def engine_args(
     )
     compiled = not given.get("enforce-eager") and str(given.get("optimization-level")) != "0"
     asynchronous = card is not None and given.get("async-scheduling") is not False
+    ahead = (whole(given, "async-scheduling-depth") or 2) - 1 if asynchronous else 0
     return EngineArgs(
         version=version,
         tensor_parallel=tensor,
@@ -121,7 +128,7 @@ def engine_args(
         auto_fit=auto_fit,
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
-        batches_in_flight=pipeline + asynchronous if version >= versions.RUNNER_V2 else 1,
+        batches_in_flight=pipeline + ahead if version >= versions.RUNNER_V2 else 1,
         block_size=whole(given, "block-size") or _default_block_size(card, version, shape),
         chunked_prefill=chunked,
         prefix_caching=switch(given, "prefix-caching", True),
@@ -182,7 +189,7 @@ def json_flag(settings: Settings, flag: str) -> dict[str, FlagValue]:
     if isinstance(value, str):
         try:
             value = json.loads(value)
-        except ValueError:
+        except (ValueError, RecursionError):
             return {}
     return value if isinstance(value, dict) else {}
 

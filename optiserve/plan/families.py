@@ -86,7 +86,7 @@ FAMILIES: dict[str, Family] = {
     "granitemoeshared": _PLAIN,
     "internlm2": Family(tool_parser="internlm"),
     "internlm3": _PLAIN,
-    "jamba": Family(rotary=False, tool_parser="jamba"),
+    "jamba": Family(rotary=False),
     "kimi_k2": Family(tool_parser="kimi_k2"),
     "llama": _PLAIN,
     "llama4_text": Family({"attention_chunk_size": 8192}, tool_parser="llama4_pythonic"),

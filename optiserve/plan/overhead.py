@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from optiserve.gpus.catalogue import Card
 from optiserve.plan import versions, weights
 from optiserve.plan.engine_args import GIB, EngineArgs
+from optiserve.plan.graphs import captured_graphs
 from optiserve.plan.shape import ModelShape
 from optiserve.plan.weights import Stage
 
@@ -63,28 +64,13 @@ def overhead(
     # The compiler tunes its kernels on made-up inputs, of which the embedding table is one.
     table = shape.embedding_parameters * args.dtype_bytes / args.tensor_parallel
     cold = table + 2 * hidden_states if args.compiled and stage.first and not args.encoders else 0
-    per_graph = constants.runner_v2_graph_kib if _runner_v2(args) else constants.graph_kib
+    per_graph = constants.runner_v2_graph_kib if args.runner_v2 else constants.graph_kib
     return Overhead(
         activations=held + peak,
         cold_activations=held + max(peak, cold),
         libraries=constants.library_gib * GIB + _collectives(shape, args, card, constants),
         cuda_graphs=len(stage.layers) * captured_graphs(args, card) * per_graph * 1024,
     )
-
-
-def captured_graphs(args: EngineArgs, card: Card) -> int:
-    """Piecewise graphs for every captured batch size, and whole ones for pure decoding."""
-    if not args.cuda_graphs:
-        return 0
-    ceiling = 1024 if int(card.capability) == 10 and _runner_v2(args) else 512
-    largest = min(2 * args.max_num_seqs, ceiling, args.max_num_batched_tokens)
-    small = range(1, 33) if args.performance_mode == "interactivity" else (1, 2, 4)
-    sizes = {*small, *range(8, 256, 8), *range(256, largest + 1, 16)}
-    return sum((size <= largest) + (size <= min(largest, args.max_num_seqs)) for size in sizes)
-
-
-def _runner_v2(args: EngineArgs) -> bool:
-    return args.version >= versions.RUNNER_V2 and not args.speculative
 
 
 def _forward_peak(shape: ModelShape, args: EngineArgs) -> float:
@@ -97,7 +83,7 @@ def _sampler_peak(shape: ModelShape, args: EngineArgs, constants: Constants) -> 
     if args.version < versions.LEAN_SAMPLER:
         per_logit = constants.sorted_logit_bytes
     else:
-        per_logit = _RUNNER_V2_LOGIT_BYTES if _runner_v2(args) else constants.logit_bytes
+        per_logit = _RUNNER_V2_LOGIT_BYTES if args.runner_v2 else constants.logit_bytes
     return args.max_num_seqs * shape.vocabulary * (per_logit + args.dtype_bytes - 2)
 
 

@@ -5,13 +5,12 @@ from collections import Counter
 
 from optiserve.gpus.catalogue import Card
 from optiserve.plan.engine_args import EngineArgs
+from optiserve.plan.graphs import largest_graph
 from optiserve.plan.quantization import Part
 from optiserve.plan.shape import ModelShape, State
 from optiserve.plan.speed_constants import FITTED, SpeedConstants
 from optiserve.plan.weights import bytes_per_weight
 
-LARGEST_GRAPH = 512
-"""vLLM captures CUDA graphs for steps of up to this many tokens."""
 HOST_LINK = 25e9
 """Bytes a second from the host's memory, for weights that are offloaded to it."""
 
@@ -79,7 +78,7 @@ class StepTime:
             + args.offloaded_bytes * args.pipeline_parallel / HOST_LINK
         )
         self._launch = depth * constants.launch_seconds
-        self._graphed = min(LARGEST_GRAPH, 2 * args.max_num_seqs) if args.cuda_graphs else 0
+        self._graphed = largest_graph(args, card)
 
     @property
     def token_budget(self) -> int:

@@ -19,8 +19,12 @@ LARGE_CARD_BUDGET: Version = (0, 28)
 """Cards of 160 GiB and more get their own default token budget."""
 NAMED_FP8: Version = (0, 32)
 """Quantizing to FP8 while loading is called `fp8_per_tensor`."""
-EXTENSIBLE_CACHE: Version = (0, 35)
+EXTENSIBLE_CACHE: Version = (0, 34)
 """The cache is sized after warm-up from all free memory, in blocks of 64 tokens."""
+ONLY_RUNNER_V2: Version = (0, 34)
+"""The first model runner is gone, so speculation runs on the second too."""
+BLACKWELL_PREFILL_GRAPHS: Version = (0, 34)
+"""Blackwell captures CUDA graphs for prompts, apart from those for decoding."""
 NEWEST: Version = (0, 35)
 
 

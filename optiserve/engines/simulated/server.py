@@ -21,7 +21,7 @@ MODELLED = frozenset(
         *("gpu-memory-utilization", "kv-cache-memory-bytes", "num-gpu-blocks-override"),
         *("kv-cache-dtype", "quantization", "cpu-offload-gb", "enforce-eager"),
         *("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"),
-        *("enable-extensible-kv-cache", "language-model-only"),
+        *("enable-extensible-kv-cache", "language-model-only", "max-num-scheduled-tokens"),
     }
 )
 
@@ -58,9 +58,10 @@ class Server:
         def cap(flag: str) -> int | None:
             return whole(settings, flag) if settings.get(flag) else None
 
+        scheduled = cap("max-num-scheduled-tokens") or args.max_num_batched_tokens
         limits = Limits(
             max_num_seqs=min(args.max_num_seqs, cap("max-num-active-seqs") or args.max_num_seqs),
-            token_budget=step.token_budget,
+            token_budget=min(step.token_budget, scheduled * args.pipeline_parallel),
             # Windowed layers let vLLM hold a longer request than its count of tokens suggests.
             blocks=math.ceil(max(kv_cache_tokens, max_model_len) / args.block_size),
             block_size=args.block_size,

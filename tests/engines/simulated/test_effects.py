@@ -19,6 +19,14 @@ def test_a_smaller_token_budget_steadies_tpot_and_delays_first_tokens():
     assert small.ttft.p50 > 1.1 * large.ttft.p50
 
 
+def test_a_lower_limit_on_scheduled_tokens_acts_as_a_smaller_budget():
+    load = workload(prompt=4096, requests=100, rate=3.5)
+    capped = Launched({"max-num-scheduled-tokens": 512, "max-num-seqs": 64}, workload=load)
+    free = Launched({"max-num-seqs": 64}, workload=load)
+
+    assert capped.metrics().tpot.p99 < 0.7 * free.metrics().tpot.p99
+
+
 def test_an_fp8_cache_doubles_the_tokens_that_fit():
     plain, narrow = Launched().facts, Launched({"kv-cache-dtype": "fp8"}).facts
 

@@ -1,0 +1,62 @@
+"""Which steps vLLM captures as CUDA graphs, by card and release."""
+
+from optiserve.gpus.catalogue import Card
+from optiserve.plan import versions
+from optiserve.plan.engine_args import EngineArgs
+
+LARGEST_GRAPH = 512
+"""Tokens in the largest graph, unless twice `max-num-seqs` is less."""
+LARGEST_BLACKWELL_GRAPH = 1024
+LARGEST_BLACKWELL_PREFILL = 8192
+"""Once prompts have graphs of their own, `max-num-seqs` no longer limits them."""
+
+_BLACKWELL_PREFILL_STEPS = {4: 2, 64: 8, 128: 16, 256: 32, 512: 64, 1024: 128, 7424: 256}
+"""The gap between one captured number of tokens and the next, below each bound."""
+_BLACKWELL_DECODE_STEPS = {6: 1, 16: 2, 48: 4, 128: 8, 352: 16, 992: 32, 2752: 64}
+"""The same for the number of requests in a step that only decodes."""
+_FINE_SIZES = range(1, 33)
+"""`performance-mode: interactivity` captures every one of these."""
+
+
+def largest_graph(args: EngineArgs, card: Card) -> int:
+    """The most tokens in a step that is replayed from a graph."""
+    if not args.cuda_graphs:
+        return 0
+    if _has_prefill_graphs(args, card):
+        return min(LARGEST_BLACKWELL_PREFILL, args.max_num_batched_tokens)
+    wide = _is_blackwell(card) and args.runner_v2
+    ceiling = LARGEST_BLACKWELL_GRAPH if wide else LARGEST_GRAPH
+    return min(ceiling, 2 * args.max_num_seqs, args.max_num_batched_tokens)
+
+
+def captured_graphs(args: EngineArgs, card: Card) -> int:
+    """Piecewise graphs for every captured batch size, and whole ones for pure decoding."""
+    if not (largest := largest_graph(args, card)):
+        return 0
+    fine = _FINE_SIZES if args.performance_mode == "interactivity" else ()
+    most_decodes = min(largest, args.max_num_seqs)
+    if _has_prefill_graphs(args, card):
+        sizes = {*fine, *_grid(largest, _BLACKWELL_PREFILL_STEPS)}
+        decodes = _grid(most_decodes, _BLACKWELL_DECODE_STEPS)
+    else:
+        sizes = decodes = {1, 2, 4, *fine, *range(8, 256, 8), *range(256, largest + 1, 16)}
+    return sum(size <= largest for size in sizes) + sum(size <= most_decodes for size in decodes)
+
+
+def _is_blackwell(card: Card) -> bool:
+    """The data-centre cards only: the RTX ones have another compute capability."""
+    return int(card.capability) == 10
+
+
+def _has_prefill_graphs(args: EngineArgs, card: Card) -> bool:
+    return _is_blackwell(card) and args.version >= versions.BLACKWELL_PREFILL_GRAPHS
+
+
+def _grid(limit: int, steps: dict[int, int]) -> set[int]:
+    """Sizes from 1 to `limit`. Past the last bound of `steps`, the gap doubles once more."""
+    sizes, size, widest = {limit}, 1, 2 * max(steps.values())
+    while size < limit:
+        sizes.add(size)
+        step = next((step for bound, step in steps.items() if size < bound), widest)
+        size += step - size % step
+    return sizes
