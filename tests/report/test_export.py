@@ -11,6 +11,8 @@ from optiserve.config.flags import render_flags
 from optiserve.config.loading import load_config
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.report.export import FORMATS, export_trial, launch_command
+from optiserve.report.html import write_report
+from optiserve.store.stored import read_run
 from tests.report.runs import command, quick_run, rewrite
 
 AWKWARD = 'it\'s $(id) `id` "$HOME" <b>;\nx: é'
@@ -158,6 +160,49 @@ def test_adapters_come_back_through_init(tmp_path, form):
     server = {"enable-lora": True, "lora-modules": [f"sql={tmp_path}"], "max-num-seqs": 32}
     stored = quick_run(tmp_path / "runs", server=server, tune={"max-num-seqs": [4]})
     assert round_trip(stored, form, tmp_path).server == server
+
+
+def test_torchserve_says_what_its_handler_cannot_do(awkward):
+    exported = export_trial(awkward, "torchserve")
+    assert yaml.safe_load(exported.text)["handler"]["chat_template"] == AWKWARD
+    for said in ("does not start there", "AsyncEngineArgs lacks", "API server: allowed_origins."):
+        assert said in "\n".join(exported.notices) and said in exported.text
+
+
+def test_foundry_gets_room_for_vllm_and_no_blocked_setting(tmp_path):
+    server = {"trust-remote-code": True, "download-dir": "/models", "max-num-seqs": 8}
+    stored = quick_run(tmp_path, server=server, tune={"max-num-seqs": [4]})
+    exported = export_trial(stored, "foundry", 0)
+    spec = yaml.safe_load(exported.text)["spec"]
+    assert spec["vllm"]["preferences"] == {"max_num_seqs": 8}
+    assert spec["resources"] == {
+        "requests": {"cpu": "4", "memory": "32Gi"},
+        "limits": {"cpu": "8", "memory": "64Gi", "gpu": 1},
+    }
+    for flag in ("trust-remote-code", "download-dir"):
+        assert f"{flag} is left out: Foundry blocks it." in "\n".join(exported.notices)
+
+
+def test_every_kind_of_secret_is_a_variable_in_the_command_and_in_no_file(tmp_path):
+    env = {
+        "TRACE_HEADERS": "x-team=hush4711a",
+        "MISTRAL_KEY": "hush4711b",
+        "SOURCE": "https://store.test/m?sig=hush4711c&sp=r",
+    }
+    stored = quick_run(tmp_path / "runs", env=env, tune={"max-num-seqs": [4]})
+    write_report(stored)
+    files = [path for path in stored.layout.folder.rglob("*") if path.is_file()]
+    assert [path.name for path in files if b"hush4711" in path.read_bytes()] == []
+    given = "TRACE_HEADERS=x-team=hush4711a MISTRAL_KEY=hush4711b SOURCE_SECRET=hush4711c; "
+    _, environment = through_shell(given + export_trial(stored, "command").text, "vllm", tmp_path)
+    assert environment.items() >= env.items()
+
+    # As the first release stored it.
+    study = stored.layout.study
+    study.write_text(study.read_text().replace("<redacted>", "a=hush4711"))
+    earlier = read_run(stored.layout.folder)
+    shown = [write_report(earlier).read_text(), *(export_trial(earlier, f).text for f in FORMATS)]
+    assert not any("hush4711" in text for text in shown)
 
 
 def test_only_the_file_goes_to_standard_output(finished):

@@ -13,7 +13,8 @@ def import_torchserve(data: dict[str, Any], base: Path) -> Imported:
     engine = take(handler, "vllm_engine_config")
     # The handler prefers a model that the engine config names.
     model = handler.pop("model_path", None) or handler.pop("model_name", None)
-    imported.add_flags({"model": model, **engine}, base)
+    template = {"chat_template": handler.pop("chat_template")} if "chat_template" in handler else {}
+    imported.add_flags({"model": model, **engine, **template}, base)
 
     adapters = take(handler, "adapters")
     if adapters:
