@@ -17,7 +17,8 @@ DATA = f"data: {{kind: synthetic_text, {SIZES}}}"
 
 
 def guidellm(profile, constraints="{kind: max_requests, count: 10}", data=DATA):
-    return f"benchmark: {{runs: [{{name: r, profile: {profile}, constraints: {constraints}, {data}}}]}}"
+    run = f"name: r, profile: {profile}, constraints: {constraints}, {data}"
+    return f"benchmark: {{runs: [{{{run}}}]}}"
 
 
 def bench(args):
