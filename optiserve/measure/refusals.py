@@ -40,12 +40,6 @@ _CAUSES = (
         ("chat-template", "tokenizer"),
     ),
     _Cause(
-        r"downloading or loading vocab|load vocab file",
-        "The chat route of gpt-oss needs its vocabulary file. Set TIKTOKEN_ENCODINGS_BASE under "
-        f"`env` to a folder that has it, or {_PLAIN_ROUTE}.",
-        (),
-    ),
-    _Cause(
         rf"harmony|while expecting start token|in message header|{STOPPED_EARLY}",
         f"This server cannot force a reply's length here. Upgrade vLLM, or {_PLAIN_ROUTE}.",
         ("reasoning-parser", "tool-call-parser", "generation-config", "override-generation-config"),
