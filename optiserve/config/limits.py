@@ -7,7 +7,7 @@ memory. A stored study is not held to them. `docs/study-file.md` lists each one.
 import math
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
@@ -149,7 +149,8 @@ def _products(config: StudyConfig) -> Iterator[Problem]:
         demand = _workload_demand(run.workload) if run.workload else _native_demand(run)
         requests += repeats * demand.levels * demand.requests
         seconds += repeats * demand.levels * demand.seconds
-        place = ("benchmark", "runs", index, *["workload"] * bool(run.workload))
+        place: list[str | int] = ["benchmark", "runs", index]
+        place += ["workload"] if run.workload else []
         tokens = demand.requests * demand.tokens
         for amount, limit, what, remedy in (
             (demand.levels, MAX_LEVELS, "load levels", "List fewer"),
@@ -177,9 +178,9 @@ def _native_demand(run: Run) -> _Demand:
         levels = 1
     else:
         ends = [each for each in run.constraints if each["kind"] == "max_requests"]
-        counts, durations = _amounts(ends, "count"), _amounts(list(run.constraints), "seconds")
+        counts, durations = _amounts(ends, "count"), _amounts(run.constraints, "seconds")
         rates = _amounts([run.profile], "rates?")
-        tokens = sum(_amounts(list(run.data), r"\w+_tokens"))
+        tokens = sum(_amounts(run.data, r"\w+_tokens"))
         levels = max(1, len(rates), len(_amounts([run.profile], "streams")))
     # A load ends with its count or its duration, whichever comes first.
     duration, count = max(durations, default=math.inf), max(counts, default=math.inf)
@@ -188,7 +189,7 @@ def _native_demand(run: Run) -> _Demand:
     return _Demand(levels, _amount(requests), tokens, _amount(seconds))
 
 
-def _amounts(options: list[Mapping[str, object]], names: str) -> list[float]:
+def _amounts(options: Iterable[Mapping[str, object]], names: str) -> list[float]:
     """The positive numbers under the matching names, whether alone or in lists."""
     values = [item for each in options for key, item in each.items() if re.fullmatch(names, key)]
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))

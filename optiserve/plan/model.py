@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from optiserve.config.secrets import Redactor
 from optiserve.plan import checkpoint, quantization
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.builtin import builtin_config
@@ -53,7 +54,7 @@ def _find(model: str, revision: str | None, simulated: bool) -> tuple[Checkpoint
         return checkpoint.read_folder(path), None
     if not checkpoint.is_hub_id(model) or path.is_file():
         raise InputError(
-            f"The model {model!r} is neither a folder nor a Hub id.\n"
+            f"The model {Redactor().text(model)!r} is neither a folder nor a Hub id.\n"
             "Name the folder that holds its config.json, or an id such as Qwen/Qwen3-8B."
         )
     if folder := checkpoint.cached_folder(model, revision):

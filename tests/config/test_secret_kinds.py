@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from optiserve.config.dump import dump_config, load_stored
 from optiserve.config.identity import study_identity
 from optiserve.config.secrets import Redactor
+from optiserve.plan.model import read_model
+from optiserve.records.errors import InputError
 from optiserve.store.claim import differences
 from tests.config.files import study
 
@@ -84,6 +86,11 @@ def test_a_log_loses_credentials_that_the_study_does_not_hold():
 def test_a_signed_url_keeps_all_but_its_signature():
     text = dump_config(study(env={"SOURCE": f"https://store.test/m?sp=r&sig={MARK}&sr=b"}))
     assert "https://store.test/m?sp=r&sig=<redacted>&sr=b" in text
+
+
+def test_a_model_behind_a_signed_url_is_named_without_its_signature():
+    with pytest.raises(InputError, match=r"m\?sig=<redacted>' is neither"):
+        read_model(f"https://localhost/m?sig={MARK}")
 
 
 def test_harmless_values_stay_readable_and_can_be_tuned():
