@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,22 +33,31 @@ def run_study(
     with or extend. An interrupt stops every server, saves the run and raises `KeyboardInterrupt`.
     """
     from optiserve.report.html import write_report
+    from optiserve.report.run import Run
     from optiserve.store.stored import read_run
     from optiserve.study.observer import Observer
+    from optiserve.study.resume import finish_unreported
     from optiserve.study.session import run_session
 
-    folder = run_session(
-        load_config(config) if isinstance(config, str | os.PathLike) else config,
-        observer or Observer(),
-        new=new,
-        resume=None if resume is None else Path(resume),
-        when_closed=lambda folder: write_report(read_run(folder)),
-    )
-    return load_run(folder)
+    def report(folder: Path) -> None:
+        write_report(read_run(folder))
+
+    config = load_config(config) if isinstance(config, str | os.PathLike) else config
+    observer = observer or Observer()
+    named = None if resume is None else Path(resume)
+    folder = None if new or named else finish_unreported(config, observer, report)
+    folder = folder or run_session(config, observer, new=new, resume=named, when_closed=report)
+    return Run(read_run(folder))
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Open a run, finished or not. It needs no GPU, vLLM or model."""
+    """Open a run, finished or not. It needs no GPU, vLLM or model.
+
+    A trial whose file is damaged or missing is left out, with a warning that names the file.
+    """
     from optiserve.report import run
 
-    return run.load_run(Path(folder))
+    loaded = run.load_run(Path(folder))
+    for damage in loaded.stored.damaged:
+        warnings.warn(str(damage), stacklevel=2)
+    return loaded

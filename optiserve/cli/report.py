@@ -39,8 +39,7 @@ def report(
     from optiserve.report.html import write_report
     from optiserve.report.rescore import rescore
     from optiserve.report.run import load_run
-    from optiserve.store.files import replace_file
-    from optiserve.store.tables import results_csv
+    from optiserve.store.folder import rebuild_summaries
 
     slo = {"ttft": ttft, "tpot": tpot, "e2e": e2e, "attainment": attainment}
     policy = {"max_failure_percentage": max_failure_percentage, "min_repeats": min_repeats}
@@ -54,10 +53,9 @@ def report(
     loaded = load_run(run)
     if new_slo or new_policy:
         loaded = load_run(rescore(loaded.stored, new_slo, new_policy, output))
-    path = write_report(loaded.stored)
     stored, state = loaded.stored, loaded.stored.state
-    # A driver that was killed has not written this file.
-    replace_file(stored.layout.table, results_csv([*stored.searched, *stored.reruns], state.engine))
+    rebuild_summaries(stored)
+    path = write_report(stored)
 
     typer.echo(f"{state.name} ({state.engine} engine, {state.status}): {loaded.verdict.summary}")
     for note in loaded.verdict.notes:

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from optiserve.records.candidate import FlagValue
 from optiserve.records.machine import Machine
+from optiserve.records.trial import Trial
 from optiserve.records.verdict import Verdict
 
 RunStatus: TypeAlias = Literal["running", "completed", "interrupted", "failed"]
@@ -27,7 +28,7 @@ class RunState:
     engine: str
     objective: str
     seed: int
-    """All seeds of prompts and arrivals derive from it."""
+    """The sampler's draws, and all seeds of prompts and arrivals, derive from it."""
     format_version: int = FORMAT_VERSION
     status: RunStatus = "running"
     started_at: str = ""
@@ -51,6 +52,11 @@ class RunState:
     verdict: Verdict | None = None
     error: str | None = None
     """Why it stopped without a verdict."""
+    finished: list[Trial] | None = None
+    """The trials and reruns that were stored, so that a deleted one is noticed.
+
+    It is None in a run of an earlier release.
+    """
 
     @property
     def shown_verdict(self) -> Verdict:

@@ -1,6 +1,6 @@
 """Mistakes that make a study's figures mislead. Each check is silent when all is well."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from optiserve.config.dimension import is_number
 from optiserve.config.flag_names import PARALLEL_SIZES
@@ -10,10 +10,13 @@ from optiserve.report.comparison import Side
 from optiserve.report.finding import Finding
 from optiserve.report.pressure import pressure_on, slack_limits
 from optiserve.report.wording import count, listing
+from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun
 
 _STRAY_HITS = 0.1
 """A chat template and chance give a few hits even to prompts that share nothing."""
+_MOST_NAMED = 20
+"""Damaged or missing files that a finding lists by name."""
 
 
 def prefix_cache(stored: StoredRun, side: Side) -> Iterator[Finding]:
@@ -149,15 +152,30 @@ def slow_client(stored: StoredRun) -> Iterator[Finding]:
 
 
 def damaged_files(stored: StoredRun) -> Iterator[Finding]:
-    if stored.damaged:
-        paths = sorted(str(each.path.relative_to(stored.layout.folder)) for each in stored.damaged)
+    missing = stored.missing
+    if unreadable := [each for each in stored.damaged if each not in missing]:
         yield Finding(
             "damaged",
-            f"{count(len(paths), 'trial file')} cannot be read",
-            f"Left out of all that is shown here: {listing(paths[:5])}"
-            f"{' and more' if len(paths) > 5 else ''}.",
+            f"{count(len(unreadable), 'trial file')} cannot be read",
+            f"Left out of all that is shown here: {file_names(stored, unreadable)}.",
             "Restore the run folder from a copy.",
         )
+    if missing:
+        remedy = "Restore what was deleted from a copy"
+        if all(each.trial for each in missing):
+            remedy += ", or measure it again with `optiserve study FILE --resume RUN`"
+        yield Finding(
+            "damaged",
+            f"{count(len(missing), 'trial')} {'is' if len(missing) == 1 else 'are'} missing",
+            f"Deleted, and left out of all that is shown here: {file_names(stored, missing)}.",
+            f"{remedy}.",
+        )
+
+
+def file_names(stored: StoredRun, files: Sequence[DamagedFile]) -> str:
+    paths = sorted(str(each.path.relative_to(stored.layout.folder)) for each in files)
+    more = [f"{len(paths) - _MOST_NAMED} more"] if len(paths) > _MOST_NAMED else []
+    return listing([*paths[:_MOST_NAMED], *more])
 
 
 def _backend(result: TrialResult) -> str:

@@ -26,7 +26,7 @@ class Plot:
 
 def write_report(stored: StoredRun) -> Path:
     """Replace the run's `report.html`, whatever state the run is in."""
-    replace_file(stored.layout.report, render_report(stored), durable=False)
+    replace_file(stored.layout.report, render_report(stored))
     return stored.layout.report
 
 

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -20,6 +19,7 @@ from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.measurement import Measurement
 from optiserve.records.trial import TrialResult
 from optiserve.records.verdict import Verdict
+from optiserve.report.checks import file_names
 from optiserve.report.deployment import readable_flag_help
 from optiserve.report.facts import slo_text
 from optiserve.report.optuna_study import add_results, with_storage
@@ -27,6 +27,7 @@ from optiserve.report.wording import count
 from optiserve.store.database import open_study
 from optiserve.store.files import DamagedFile, replace_file, write_record, writing
 from optiserve.store.folder import RunFolder
+from optiserve.store.latest import new_stamp
 from optiserve.store.layout import REQUESTS_FILE, TRIAL_FILE, Layout
 from optiserve.store.stored import StoredRun
 
@@ -57,8 +58,8 @@ def rescore(
             "request_goodput is the load generator's own count under the old SLO, and cannot be "
             "rescored.\nRun the study again, with `goodput` in its place."
         )
-    stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
-    folder = (folder or stored.layout.folder.with_name(f"rescored-{stamp}")).expanduser().resolve()
+    folder = folder or stored.layout.folder.with_name(f"rescored-{new_stamp()}")
+    folder = folder.expanduser().resolve()
     if folder.exists():
         raise InputError(f"{folder} exists already.\nName a new folder for the rescored run.")
 
@@ -176,7 +177,8 @@ def _notes(stored: StoredRun, searched: Sequence[TrialResult]) -> Iterator[str]:
     if raced := sum(failure.kind is FailureKind.LOST_RACE for failure in failures):
         yield f"{count(raced, 'trial')} lost a race under the old limits, and that stands."
     if stored.damaged:
-        yield f"{count(len(stored.damaged), 'damaged trial file')} had to be left out."
+        files = count(len(stored.damaged), "missing or damaged trial file")
+        yield f"{files} had to be left out: {file_names(stored, stored.damaged)}."
 
 
 def _write(stored: StoredRun, config: StudyConfig, run: RunFolder) -> None:

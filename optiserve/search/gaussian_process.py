@@ -7,6 +7,7 @@ seconds to import and most of a second to ask. This one averages over a populati
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -151,6 +152,14 @@ class GaussianProcess:
         self._ordered = ordered
         self._z: np.ndarray | None = None
         self._seen = 0
+
+    def state(self) -> dict[str, Any]:
+        """The population, as JSON values."""
+        return {"population": None if self._z is None else self._z.tolist(), "seen": self._seen}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._z = None if state["population"] is None else np.array(state["population"])
+        self._seen = state["seen"]
 
     def fit(self, sample: Sample, rng: np.random.Generator, variance: float = 1.0) -> Kernels:
         """`variance` is how much the targets are expected to vary over the whole space."""

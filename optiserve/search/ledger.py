@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import optuna
 from optuna.distributions import (
@@ -19,6 +20,7 @@ from optiserve.search.parameters import Parameter, params_of
 from optiserve.search.space import Point, Space
 
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+_SAMPLER_STATE = "optiserve:sampler_state"
 
 
 class Ledger:
@@ -28,6 +30,7 @@ class Ledger:
         self._study = study
         self._parameters = [Parameter(axis, baseline.get(axis.name)) for axis in space.axes]
         self._open: dict[int, optuna.Trial] = {}
+        self._sampler_state: dict[str, Any] | None = None
         self.count = 0
         """The number that the next trial will get."""
 
@@ -89,6 +92,17 @@ class Ledger:
         values = result.values if result.state == "complete" else None
         self._study.tell(trial, values, _STATES[result.state])
         del self._open[result.number]
+
+    def sampler_state(self) -> dict[str, Any] | None:
+        """What `save_sampler_state` was last given, in any process."""
+        attributes = self._study._storage.get_study_system_attrs(self._study._study_id)
+        self._sampler_state = attributes.get(_SAMPLER_STATE)
+        return self._sampler_state
+
+    def save_sampler_state(self, state: dict[str, Any]) -> None:
+        if state != self._sampler_state:
+            self._study._storage.set_study_system_attr(self._study._study_id, _SAMPLER_STATE, state)
+            self._sampler_state = state
 
     def _ask(self, params: Mapping[str, CategoricalChoiceType]) -> optuna.Trial:
         return self._suggest(self._study.ask(), params)

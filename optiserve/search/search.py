@@ -70,6 +70,7 @@ class Search:
         self._refused: list[TrialResult] = []
         self._last_refusal: str | None = None
         self._launches = 0
+        """The trials that count against `optimization.trials`, running ones included."""
         self.stop_reason: str | None = None
         """Why no worker will get another trial; None while one may."""
 
@@ -86,14 +87,28 @@ class Search:
             return max(min(optimization.trials, most), self._launches)
         return most if self._sampler.exhaustive or optimization.budget is None else None
 
-    def restore(self, results: Sequence[TrialResult]) -> list[Trial]:
+    def restore(self, results: Sequence[TrialResult], missing: Sequence[Trial] = ()) -> list[Trial]:
         """Make Optuna agree with the stored results, and return the trials to run again.
 
-        Refusals that were never stored come back through `turned_away`.
+        Those are the unfinished ones, and the `missing` ones, whose results were deleted.
+        Refusals that are not stored come back through `turned_away`.
         """
         stored = {result.number: result for result in results if result.trial.round is None}
+        trials = self._ledger.reopen()
+        known = {trial.number for trial, _ in trials}
+        others = [*(result.trial for result in stored.values()), *missing]
+        for trial in sorted((t for t in others if t.number not in known), key=lambda t: t.number):
+            result = stored.get(trial.number)
+            reason = _refusal(result) if result else self._screened(trial.candidate)
+            while self._ledger.count < trial.number:
+                self._ledger.skip()
+            if self._ledger.count == trial.number:
+                self._ledger.open(trial.candidate, self._point(trial), reason)
+            trials.append((trial, Failure(FailureKind.CANNOT_FIT, reason) if reason else None))
+        if isinstance(self._sampler, AutoSampler) and (state := self._ledger.sampler_state()):
+            self._sampler.load_state(state)
         unfinished = []
-        for trial, refusal in self._ledger.reopen():
+        for trial, refusal in trials:
             self._enter(trial, launched=refusal is None)
             if trial.number in stored:
                 self.tell(stored[trial.number])
@@ -101,14 +116,6 @@ class Search:
                 self._turn_away(trial, refusal)
             else:
                 unfinished.append(trial)
-        for number in sorted(n for n in stored if n >= self._ledger.count):
-            while self._ledger.count < number:
-                self._ledger.skip()
-            result = stored[number]
-            reason = _refusal(result)
-            self._ledger.open(result.candidate, self._point(result.trial), reason)
-            self._enter(result.trial, launched=reason is None)
-            self.tell(result)
         return unfinished
 
     def baseline(self) -> Trial:
@@ -135,10 +142,11 @@ class Search:
             self._history.taken.add(point)
             if candidate == Candidate() or self._server(candidate) in self._servers:
                 continue
-            refusal = self._screen.refusal(candidate) if self._screen else None
+            refusal = self._screened(candidate)
             if refusal is None:
                 trial = self._ledger.open(candidate, point)
                 self._enter(trial, launched=True)
+                self._save_sampler()
                 return trial
             self._last_refusal = refusal
             if shown < (
@@ -156,8 +164,12 @@ class Search:
         """Learn from a trial of the search. Finalist reruns are no part of it, and are ignored."""
         if result.trial.round is not None or result.number in self._results:
             return
+        self._save_sampler()
         self._ledger.close(result)
         self._results[result.number] = result
+        if result.launched and not result.trial.is_baseline and not uses_a_trial(result):
+            self._launches -= 1
+            self.stop_reason = None
         point = self._history.running.pop(result.number, None)
         x = self._history.origin if point is None else self._space.coordinates([point])[0]
         placed = point is not None or result.trial.is_baseline
@@ -184,6 +196,17 @@ class Search:
     def finalists(self, top_k: int) -> list[TrialResult]:
         """The best tuned trials, best first; with several objectives, from the front."""
         return [self._results[seen.number] for seen in rank_finalists(self._history)[:top_k]]
+
+    def _screened(self, candidate: Candidate) -> str | None:
+        """Why the candidate cannot start. The baseline is launched whatever the screen says."""
+        if self._screen is None or candidate == Candidate():
+            return None
+        return self._screen.refusal(candidate)
+
+    def _save_sampler(self) -> None:
+        """Keep the model that `auto` has fitted, so that a resumed search proposes the same."""
+        if isinstance(self._sampler, AutoSampler):
+            self._ledger.save_sampler_state(self._sampler.state())
 
     def _rise(self, trial: Trial, scores: Sequence[float]) -> float:
         if not isinstance(self._sampler, AutoSampler) or trial.number not in self._history.running:
@@ -267,6 +290,12 @@ class Search:
             for name, value in self._effective(candidate).items()
         }
         return json.dumps([settings, self._config.environment(candidate)], sort_keys=True)
+
+
+def uses_a_trial(result: TrialResult) -> bool:
+    """Whether it counts against `optimization.trials`. A fault of the machine does not."""
+    machine_failed = result.failure is not None and result.failure.kind.blames_machine
+    return result.launched and not result.trial.is_baseline and not machine_failed
 
 
 def _refusal(result: TrialResult) -> str | None:

@@ -4,11 +4,11 @@ import fcntl
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
 from optiserve.records.errors import InputError
 from optiserve.store.files import DamagedFile, writing
+from optiserve.store.latest import new_stamp, runs_in
 from optiserve.store.layout import Layout
 from optiserve.store.stored import read_state
 
@@ -42,19 +42,10 @@ class Claim:
 
 def claim_new(study_folder: Path) -> Claim:
     """Make `<study_folder>/<UTC stamp>/`."""
-    folder = study_folder / datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
+    folder = study_folder / new_stamp()
     with writing(folder):
         folder.mkdir(parents=True)
     return Claim(Layout(folder.resolve()))
-
-
-def link_latest(folder: Path) -> None:
-    link, pending = folder.with_name("latest"), folder.with_name(f".latest-{folder.name}")
-    # Some file systems have no links, and the run is none the worse without this one.
-    with suppress(OSError):
-        pending.unlink(missing_ok=True)
-        pending.symlink_to(folder.name, target_is_directory=True)
-        pending.replace(link)
 
 
 def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
@@ -62,13 +53,10 @@ def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> list[s
     return [name for name, value in current.items() if stored.get(name, value) != value]
 
 
-def find_unfinished(
-    study_folder: Path, identity: Mapping[str, str]
-) -> tuple[Layout | None, list[str]]:
-    """The study's newest run if it has no verdict yet, and notices of runs passed over."""
+def find_newest(study_folder: Path, identity: Mapping[str, str]) -> tuple[Layout | None, list[str]]:
+    """The newest run with this identity, and notices of unfinished runs passed over."""
     notices: list[str] = []
-    folders = [path.parent for path in study_folder.glob("[0-9]*/run.json")]
-    for age, folder in enumerate(sorted(folders, reverse=True)):
+    for age, folder in enumerate(runs_in(study_folder)):
         layout = Layout(folder.resolve())
         try:
             state = read_state(layout)
@@ -79,7 +67,7 @@ def find_unfinished(
             continue
         changed = differences(state.identity, identity)
         if not changed:
-            return (layout, []) if state.verdict is None else (None, notices)
+            return layout, notices
         if age == 0 and state.verdict is None:
             notices.append(not_continued(layout, changed))
     return None, notices

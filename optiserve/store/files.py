@@ -18,11 +18,13 @@ T = TypeVar("T")
 
 
 class DamagedFile(InputError):
-    def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(
-            f"{path} cannot be read ({cause}).\n"
-            "Restore it from a copy, or start a new run with --new."
-        )
+    def __init__(
+        self,
+        path: Path,
+        cause: str,
+        remedy: str = "Restore it from a copy, or start a new run with --new.",
+    ) -> None:
+        super().__init__(f"{path} cannot be read ({cause}).\n{remedy}")
         self.path = path
 
 

@@ -13,10 +13,12 @@ from optiserve.records.events import LogText
 from optiserve.records.measurement import Measurement
 from optiserve.records.run import RunState
 from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.records.verdict import Verdict
 from optiserve.store.database import attach_logs
 from optiserve.store.files import replace_file, write_record, writing
 from optiserve.store.layout import REQUESTS_FILE, TRIAL_FILE, Layout
 from optiserve.store.memory import MemoryRun
+from optiserve.store.missing import MissingTrial
 from optiserve.store.result import result_json
 from optiserve.store.stored import StoredRun
 from optiserve.store.tables import results_csv
@@ -29,19 +31,25 @@ class RunFolder(MemoryRun):
         super().__init__(state)
         self.layout = layout
         self.study: optuna.Study | None = None
-        """Once set, each trial's logs are attached to its Optuna trial."""
+        """Once set, it is given each trial's logs and the verdict."""
 
     @classmethod
     def reopen(cls, stored: StoredRun) -> "RunFolder":
-        if stored.damaged:
-            raise stored.damaged[0]
+        """Raises `DamagedFile` for a trial that can neither be read nor measured again."""
         run = cls(stored.layout, stored.state)
+        for damage in stored.damaged:
+            if not isinstance(damage, MissingTrial) or damage.trial is None:
+                raise damage
+            run.missing.append(damage.trial)
         run.searched = sorted(stored.searched, key=lambda result: result.started + result.seconds)
         run.reruns = list(stored.reruns)
         return run
 
     def update(self, **changes: Any) -> None:
-        super().update(**changes)
+        if verdict := changes.get("verdict"):
+            self._prepare_for(verdict)
+        finished = [result.trial for result in (*self.searched, *self.reruns)]
+        super().update(**changes, finished=[*finished, *self.missing])
         write_record(self.layout.state, self.state)
         replace_file(self.layout.result, result_json(self.state, self.searched, self.reruns))
         if self.state.status != "running":
@@ -93,5 +101,27 @@ class RunFolder(MemoryRun):
         if failed:
             write_record(folder / "failed_requests.json", failed)
 
+    def _prepare_for(self, verdict: Verdict) -> None:
+        """A verdict with a report beside it marks a run as finished, so an earlier report goes."""
+        if self.study is not None:
+            self.study.set_user_attr("verdict", verdict.summary)
+            self.study.set_user_attr("verdict_details", asdict(verdict))
+        with writing(self.layout.report):
+            self.layout.report.unlink(missing_ok=True)
+
     def _folder(self, trial: Trial) -> Path:
         return self.layout.trial(trial, len(self.searched))
+
+
+def rebuild_summaries(stored: StoredRun) -> None:
+    """Write the files that a driver that was killed, or met a full disk, has left out of date."""
+    layout, state = stored.layout, stored.state
+    replace_file(layout.table, results_csv([*stored.searched, *stored.reruns], state.engine))
+    # In a run of an earlier release, the old summary is the only record of a deleted trial.
+    if lacks_report(layout, state) and not stored.damaged:
+        replace_file(layout.result, result_json(state, stored.searched, stored.reruns))
+
+
+def lacks_report(layout: Layout, state: RunState) -> bool:
+    """Whether the run stopped between its verdict and its report, which is written last."""
+    return state.verdict is not None and not layout.report.is_file()

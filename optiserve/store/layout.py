@@ -51,13 +51,21 @@ class Layout:
     def trials(self) -> Path:
         return self.folder / "trials"
 
+    def searched(self, number: int) -> Path:
+        return self.trials / f"{number:04d}"
+
+    def search_lengths(self) -> set[int]:
+        """The lengths of the search at which finalists were rerun."""
+        names = (path.name.removeprefix("after-") for path in self.folder.glob("finalists/after-*"))
+        return {int(name) for name in names if name.isdecimal()}
+
     def finalists(self, searched: int) -> Path:
         """Reruns belong to a search of one length: an extended run gets fresh ones."""
         return self.folder / "finalists" / f"after-{searched:04d}"
 
     def trial(self, trial: Trial, searched: int) -> Path:
         if trial.round is None:
-            return self.trials / f"{trial.number:04d}"
+            return self.searched(trial.number)
         return self.finalists(searched) / f"round-{trial.round}" / f"{trial.number:04d}"
 
     def repeat(self, trial: Trial, searched: int, repeat: Repeat) -> Path:

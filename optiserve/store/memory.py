@@ -18,6 +18,8 @@ class MemoryRun:
         self.searched: list[TrialResult] = []
         """The baseline and the search's trials, in the order in which they ended."""
         self.reruns: list[TrialResult] = []
+        self.missing: list[Trial] = []
+        """Trials and reruns that had finished but were deleted, until they are measured again."""
 
     @classmethod
     def of(cls, config: StudyConfig, seed: int) -> "MemoryRun":
@@ -30,12 +32,17 @@ class MemoryRun:
 
     def record(self, result: TrialResult, seconds: float) -> None:
         """Keep a finished trial, `seconds` into the study."""
-        if result.trial.round is None:
-            self.searched.append(result)
+        was_missing = self.is_missing(result.trial)
+        if result.trial.round is None and not was_missing:
+            # The search has grown, so it will get finalists of its own.
             self.reruns = []
-        else:
-            self.reruns.append(result)
+            self.missing = [trial for trial in self.missing if trial.round is None]
+        self.missing = [trial for trial in self.missing if not _same_launch(trial, result.trial)]
+        (self.searched if result.trial.round is None else self.reruns).append(result)
         self.update(seconds=seconds)
+
+    def is_missing(self, trial: Trial) -> bool:
+        return any(_same_launch(trial, other) for other in self.missing)
 
     def begin(self, trial: Trial) -> None:
         """An attempt at `trial` starts."""
@@ -45,3 +52,7 @@ class MemoryRun:
 
     def keep(self, trial: Trial, repeat: Repeat, measurement: Measurement) -> None:
         """One of its measurements ended."""
+
+
+def _same_launch(one: Trial, other: Trial) -> bool:
+    return (one.number, one.round) == (other.number, other.round)

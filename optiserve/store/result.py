@@ -1,13 +1,31 @@
 """`result.json`: the summary of a run that other programs read."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from pydantic_core import to_json
 
+from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.run import RunState
-from optiserve.records.trial import TrialResult
+from optiserve.records.trial import Trial, TrialResult
+from optiserve.store.files import DamagedFile, read_record
+from optiserve.store.layout import Layout
+
+
+@dataclass(frozen=True)
+class _ListedTrial:
+    number: int
+    round: int | None
+    params: dict[str, FlagValue]
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Listing:
+    baseline: _ListedTrial | None
+    trials: list[_ListedTrial]
+    finalists: list[_ListedTrial]
 
 
 def result_json(
@@ -30,6 +48,16 @@ def result_json(
         "verdict": asdict(state.shown_verdict),
     }
     return to_json(summary, indent=1, inf_nan_mode="null")
+
+
+def trials_in_result(layout: Layout) -> list[Trial] | None:
+    """The trials and reruns that the run's `result.json` lists, or None if it cannot be read."""
+    try:
+        listing = read_record(layout.result, _Listing)
+    except DamagedFile:
+        return None
+    entries = filter(None, [listing.baseline, *listing.trials, *listing.finalists])
+    return [Trial(each.number, Candidate(each.params, each.env), each.round) for each in entries]
 
 
 def _entry(result: TrialResult) -> dict[str, Any]:

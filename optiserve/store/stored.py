@@ -14,7 +14,9 @@ from optiserve.records.request import LoadLevel
 from optiserve.records.run import FORMAT_VERSION, RunState
 from optiserve.records.trial import Repeat, TrialResult
 from optiserve.store.files import DamagedFile, read_record
+from optiserve.store.latest import LATEST, latest_run
 from optiserve.store.layout import REQUESTS_FILE, TRIAL_FILE, Layout
+from optiserve.store.missing import ExpectedTrials, MissingTrial
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,14 @@ class StoredRun:
     reruns: list[TrialResult]
     """The finalists' and the baseline's fresh launches, in the order in which they ran."""
     damaged: list[DamagedFile]
-    """Trial files that could not be read, and whose trials are missing above."""
+    """Trial files that are unreadable or were deleted, and whose trials are left out above."""
     search_length: int
     """The trials that the search ended, readable or not."""
 
     @cached_property
     def config(self) -> StudyConfig:
-        return load_stored(self.layout.study)
+        # Earlier releases left the run's own seed out of `study.yaml`, or wrote another there.
+        return with_seed(load_stored(self.layout.study), self.state.seed)
 
     @cached_property
     def flag_help(self) -> FlagHelp | None:
@@ -44,6 +47,11 @@ class StoredRun:
     def baseline(self) -> TrialResult | None:
         return next((result for result in self.searched if result.trial.is_baseline), None)
 
+    @property
+    def missing(self) -> list[MissingTrial]:
+        """The part of `damaged` that was deleted."""
+        return [each for each in self.damaged if isinstance(each, MissingTrial)]
+
     def folder_of(self, result: TrialResult) -> Path:
         return self.layout.trial(result.trial, self.search_length)
 
@@ -53,12 +61,23 @@ class StoredRun:
         return read_record(folder / REQUESTS_FILE, list[LoadLevel])
 
 
+def with_seed(config: StudyConfig, seed: int) -> StudyConfig:
+    experiment = config.experiment.model_copy(update={"seed": seed})
+    return config.model_copy(update={"experiment": experiment})
+
+
 def find_run(path: Path) -> Layout:
     """`path` is a run folder, a file in one, or a study's folder, which means its latest run."""
     path = path.expanduser()
-    for folder in (path.parent if path.is_file() else path, path / "latest"):
-        if Layout(folder).state.exists():
-            return Layout(folder.resolve())
+    folder = path.parent if path.is_file() and path.name != LATEST else path
+    if folder.name == LATEST:
+        found = latest_run(folder.parent)
+    elif Layout(folder).state.exists():
+        found = folder
+    else:
+        found = latest_run(path)
+    if found is not None:
+        return Layout(found.resolve())
     raise InputError(
         f"{path} is not a run folder: it has no run.json.\n"
         "Name one that a study printed, such as runs/NAME/latest."
@@ -81,9 +100,15 @@ def read_state(layout: Layout) -> RunState:
 def read_run(path: Path) -> StoredRun:
     layout = find_run(path)
     state = read_state(layout)
-    searched, damaged = _read_trials(layout.trials.glob(f"*/{TRIAL_FILE}"))
+    expected = ExpectedTrials(layout, state)
+    # A folder with another name, such as a user's backup of a trial, is no part of the run.
+    files = {p for p in layout.trials.glob(f"*/{TRIAL_FILE}") if p.parent.name.isdecimal()}
+    searched, damaged = _read_trials(files)
+    damaged += expected.missing_from_search(files)
     length = len(searched) + len(damaged)
-    reruns, damaged_reruns = _read_trials(layout.finalists(length).glob(f"*/*/{TRIAL_FILE}"))
+    files = set(layout.finalists(length).glob(f"*/*/{TRIAL_FILE}"))
+    reruns, damaged_reruns = _read_trials(files)
+    damaged_reruns += expected.missing_reruns(files, length)
     searched.sort(key=lambda result: result.number)
     reruns.sort(key=lambda result: (result.trial.round, result.started))
     return StoredRun(layout, state, searched, reruns, damaged + damaged_reruns, length)
@@ -91,7 +116,7 @@ def read_run(path: Path) -> StoredRun:
 
 def _read_trials(paths: Iterable[Path]) -> tuple[list[TrialResult], list[DamagedFile]]:
     results, damaged = [], []
-    for path in paths:
+    for path in sorted(paths):
         try:
             results.append(read_record(path, TrialResult))
         except DamagedFile as error:

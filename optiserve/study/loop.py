@@ -13,7 +13,7 @@ from optiserve.records.machine import Machine
 from optiserve.records.run import SearchEnd
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.records.verdict import Verdict
-from optiserve.search.search import Search
+from optiserve.search.search import Search, uses_a_trial
 from optiserve.study.context import Context
 from optiserve.study.crew import Crew, Fits
 from optiserve.study.hopeless import common_failure
@@ -57,16 +57,18 @@ class _Loop:
         self._notes: list[str] = []
 
     async def run(self) -> Verdict:
-        if not self._run.searched:
+        if not self._run.searched and not self._run.missing:
             self._run.update(load_seconds=self._timetable.load_seconds)
-        waiting = await self._consult(lambda: self._search.restore(self._run.searched))
+        missing = [trial for trial in self._run.missing if trial.round is None]
+        waiting = await self._consult(lambda: self._search.restore(self._run.searched, missing))
         self._record_refusals()
         await self._measure_baseline(waiting)
         if waiting or self._search_is_open():
             self._announce_search()
             async for result in self._crew.run(waiting, self._ask, self._race):
                 await self._tell(result)
-            self._end_search()
+            if self._search_is_open():
+                self._end_search()
         self._note_missing_trials()
         await self._rerun_interleaved(await self._choose_finalists())
         return self._decide()
@@ -82,6 +84,8 @@ class _Loop:
             self._context.guide.learn(self._baseline)
 
     async def _ask(self, fits: Fits) -> Trial | None:
+        if not self._search_is_open():
+            return None
         self._stop_reason = self._reason_to_stop()
         if self._stop_reason:
             return None
@@ -94,7 +98,8 @@ class _Loop:
             self._context.record(replace(refused, started=self._context.clock.now()))
 
     async def _race(self, trial: Trial, scores: Sequence[float], neighbours: int) -> str | None:
-        if not self._config.benchmark.racing:
+        # A trial that is measured a second time would race against those that came after it.
+        if not self._config.benchmark.racing or self._run.is_missing(trial):
             return None
         return await self._consult(lambda: self._search.lost_race(trial, scores, neighbours))
 
@@ -146,12 +151,13 @@ class _Loop:
         validation = self._config.analysis.finalist_validation
         if validation is None:
             return []
-        finalists = await self._consult(lambda: self._search.finalists(validation.top_k))
+        begun = {rerun.number for rerun in self._run.reruns}
+        begun |= {trial.number for trial in self._run.missing if trial.round is not None}
+        finalists = (await self._rank_finalists(begun))[: validation.top_k]
         baseline = self._baseline
         # A baseline that cannot start will not do so a second time.
         rerun_baseline = baseline and (baseline.server or baseline.state == "failed")
         control = [baseline] if baseline and rerun_baseline else []
-        begun = {rerun.number for rerun in self._run.reruns}
         for count in range(len(finalists), 0, -1):
             field = [*control, *finalists[:count]]
             if field[-1].number in begun or self._timetable.has_room_for(field, validation.rounds):
@@ -161,6 +167,17 @@ class _Loop:
         if finalists:
             self._note_shortage("to rerun a finalist", self._timetable.budget_for(field))
         return []
+
+    async def _rank_finalists(self, begun: set[int]) -> list[TrialResult]:
+        """Best first, but a trial whose reruns have `begun` stays ahead of all others.
+
+        The order of the search can change only when a deleted trial is measured again.
+        """
+        tuned = [result for result in self._run.searched if not result.trial.is_baseline]
+        ranked = await self._consult(lambda: self._search.finalists(len(tuned)))
+        unranked = begun - {result.number for result in ranked}
+        ranked += [result for result in tuned if result.number in unranked]
+        return sorted(ranked, key=lambda result: result.number not in begun)
 
     def _note_shortage(self, purpose: str, budget: float) -> None:
         minutes = math.ceil(budget / 60)
@@ -223,7 +240,7 @@ class _Loop:
         return next((result for result in self._run.searched if result.trial.is_baseline), None)
 
     def _announce_search(self) -> None:
-        done = sum(r.launched and not r.trial.is_baseline for r in self._run.searched)
+        done = sum(map(uses_a_trial, self._run.searched))
         planned = self._search.planned
         left = None if planned is None else max(0, planned - done)
         self._announce("search", done, planned, self._timetable.search_left(left))

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -22,11 +21,11 @@ from optiserve.records.failure import StepFailed
 from optiserve.records.machine import Machine, Slot
 from optiserve.records.run import RunState
 from optiserve.search.search import Search
-from optiserve.store.claim import claim_new, link_latest
+from optiserve.store.claim import claim_new
 from optiserve.store.database import check_storage, open_study
 from optiserve.store.files import replace_file, write_record
 from optiserve.store.folder import RunFolder
-from optiserve.store.stored import read_run
+from optiserve.store.stored import read_run, with_seed
 from optiserve.study.clock import Clock, VirtualClock
 from optiserve.study.context import Context
 from optiserve.study.loop import run_loop
@@ -35,10 +34,11 @@ from optiserve.study.observer import Observer
 from optiserve.study.preflight import preflight
 from optiserve.study.priors import earlier_runs
 from optiserve.study.resume import (
-    check_quality_prompts,
     claim_earlier,
     common_identity,
+    make_latest,
     matches,
+    resumed_study,
     study_folder,
 )
 
@@ -68,8 +68,10 @@ def run_session(
     when_closed: Callable[[Path], object] = lambda folder: None,
     pool: Pool | None = None,
 ) -> Path:
-    """Returns the run folder. Once there is one, `when_closed` gets it however the study ends.
+    """Returns the run folder. Once there is one, `when_closed` gets it as the last step.
 
+    That is so however the study ends, unless it is stopped after its verdict is stored: the
+    missing step then shows `finish_unreported` that the run is the one to go on with.
     `pool` makes the workers: Ray actors, unless told otherwise.
     """
     clock = Clock() if config.engine.kind == "vllm" else VirtualClock()
@@ -86,7 +88,8 @@ def run_session(
         check_storage(config)
         priors = earlier_runs(config)
         pool = pool or partial(_ray_pool, notify=noting.notice)
-        workers = stack.enter_context(pool(config, setup.slots, setup.factory))
+        running_workers = stack.enter_context(ExitStack())
+        workers = running_workers.enter_context(pool(config, setup.slots, setup.factory))
         machines = clock.run(_prepare(workers, clock, observer))
         identity |= common_identity(config, machines)
 
@@ -96,15 +99,17 @@ def run_session(
         if claim and matches(claim.layout, identity, observer, named=resume is not None):
             stored = read_run(claim.layout.folder)
             run = RunFolder.reopen(stored)
-            check_quality_prompts(config, stored)
-            # The planner may propose otherwise today, and these results belong to the old space.
-            config = config.with_tune(stored.config.tune) if config.auto_tune else config
+            config = resumed_study(config, stored, observer)
+            for missing in stored.missing:
+                observer.notice(f"{missing.path} is missing, so that one launch is repeated.")
             clock.credit(run.state.seconds)
         else:
-            config = guide.resolve_space(setup.flag_help)
+            seed = config.experiment.seed
+            seed = secrets.randbits(32) if seed is None else seed
+            config = with_seed(guide.resolve_space(setup.flag_help), seed)
             claim = claim_new(study_folder(config))
             stack.callback(claim.release)
-            run = RunFolder(claim.layout, _first_state(config, identity, machines))
+            run = RunFolder(claim.layout, _first_state(config, seed, identity, machines))
 
         replace_file(run.layout.study, dump_config(config))
         if setup.flag_help is not None:
@@ -117,16 +122,16 @@ def run_session(
             effective=dict(guide.effective(Candidate())),
             notices=list(dict.fromkeys([*run.state.notices, *noting.notices])),
         )
-        link_latest(run.layout.folder)
+        make_latest(run.layout, observer)
         observer.opened(config, run.layout.folder, len(run.searched))
 
-        with _closing(run, clock, when_closed), open_study(config, run.layout) as study:
+        with _recording_a_stop(run, clock, when_closed), open_study(config, run.layout) as study:
             run.study = study
             search = Search(config, study, screen=guide, priors=[*priors, *guide.priors(config)])
             context = Context(config, run, clock, observer, guide)
-            verdict = clock.run(run_loop(context, workers, search, list(machines.values())))
-            study.set_user_attr("verdict", verdict.summary)
-            study.set_user_attr("verdict_details", asdict(verdict))
+            clock.run(run_loop(context, workers, search, list(machines.values())))
+        running_workers.close()
+        when_closed(run.layout.folder)
         return run.layout.folder
 
 
@@ -160,15 +165,14 @@ async def _prepare(
 
 
 def _first_state(
-    config: StudyConfig, identity: dict[str, str], machines: Mapping[str, Machine]
+    config: StudyConfig, seed: int, identity: dict[str, str], machines: Mapping[str, Machine]
 ) -> RunState:
-    seed = config.experiment.seed
     ours = {name: version(name) for name in ("optiserve", "optuna", "ray")}
     return RunState(
         name=config.experiment.name,
         engine=config.engine.kind,
         objective=config.objectives[0].label,
-        seed=secrets.randbits(32) if seed is None else seed,
+        seed=seed,
         started_at=datetime.now(UTC).isoformat(timespec="seconds"),
         identity=identity,
         versions=ours | next(iter(machines.values())).versions,
@@ -176,7 +180,10 @@ def _first_state(
 
 
 @contextmanager
-def _closing(run: RunFolder, clock: Clock, when_closed: Callable[[Path], object]) -> Iterator[None]:
+def _recording_a_stop(
+    run: RunFolder, clock: Clock, when_closed: Callable[[Path], object]
+) -> Iterator[None]:
+    """Stores why a study stopped short of its verdict."""
     try:
         yield
     except BaseException as error:
@@ -191,6 +198,5 @@ def _closing(run: RunFolder, clock: Clock, when_closed: Callable[[Path], object]
                     error=None if interrupted else cause,
                     seconds=clock.now(),
                 )
-            when_closed(run.layout.folder)
+                when_closed(run.layout.folder)
         raise
-    when_closed(run.layout.folder)

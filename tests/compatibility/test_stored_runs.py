@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -92,8 +93,8 @@ def assert_it_went_on(before, folder, launches):
     assert run.verdict.winner in set(run.finalists.trial)
     assert [trial.number for trial in run.optuna_study.trials] == list(run.trials.trial)
     assert len(run.requests.groupby(["trial", "round"], dropna=False)) == sum(launches)
-    seed = yaml.safe_load((folder / "study.yaml").read_text())["experiment"].get("seed")
-    assert seed in (None, json.loads((folder / "run.json").read_text())["seed"])
+    seed = yaml.safe_load((folder / "study.yaml").read_text())["experiment"]["seed"]
+    assert seed == json.loads((folder / "run.json").read_text())["seed"]
 
 
 @pytest.mark.parametrize("how", [(), ("--resume", STUDY_FOLDER)], ids=["same-command", "resume"])
@@ -109,6 +110,49 @@ def test_an_unfinished_one_goes_on_to_a_verdict(unpack, name, launches, how):
     assert_it_went_on(before, folder, launches)
     files = [path for path in folder.rglob("*") if path.is_file()]
     assert not [path for path in files if SECRET["SERVICE_TOKEN"].encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("name", "deleted"),
+    [
+        ("killed-in-search", "trials/0002"),
+        ("interrupted-in-finalists", "trials/0003"),
+        ("interrupted-in-finalists", "finalists/after-0004/round-1/0000"),
+    ],
+)
+def test_a_deleted_trial_is_named_and_no_other_is_launched_again(unpack, name, deleted):
+    unpack(name)
+    shutil.rmtree(LATEST / deleted)
+    (LATEST / "study.db").unlink()
+    before, folder = trial_files(), LATEST.resolve()
+    assert f"{deleted}/trial.json" in command("report", STUDY_FOLDER).stdout
+    with workers_in_process():
+        assert f"{deleted}/trial.json" in command("study", "chat.yaml").stderr
+    assert before.items() < trial_files().items()
+    assert folder / deleted / "trial.json" in trial_files()
+    assert optiserve.load_run(folder).status == "completed"
+
+
+def test_reruns_outlive_a_trial_that_was_deleted_along_with_the_summary(unpack):
+    unpack("capacity")
+    shutil.rmtree(LATEST / "trials/0001")
+    (LATEST / "result.json").unlink()
+    with pytest.warns(UserWarning, match="trials/0001/trial.json"):
+        assert list(optiserve.load_run(STUDY_FOLDER).finalists.trial) == [0, 1]
+    with workers_in_process():
+        done = command("study", "chat.yaml", "--resume", STUDY_FOLDER)
+    assert done.status == 2
+    assert "trials/0001/trial.json" in done.stderr
+
+
+def test_a_real_one_with_a_verdict_and_no_report_gets_it_without_vllm(unpack):
+    summary = unpack("real")["contents"]["verdict"]["summary"]
+    with Path("chat.yaml").open("a") as study:
+        study.write("execution: {vllm_command: [no-such-program]}\n")
+    done = command("study", "chat.yaml")
+    assert done.status == 0, done.stderr
+    assert summary in done.stdout
+    assert (LATEST / "report.html").exists()
 
 
 @pytest.mark.slow

@@ -31,15 +31,17 @@ def test_the_optuna_study_opens_after_a_move_and_without_its_database(copied):
 
     copied.layout.database.unlink()
     shutil.rmtree(copied.folder_of(copied.searched[1]))
-    rebuilt = optiserve.load_run(copied.layout.folder).optuna_study
+    with pytest.warns(UserWarning, match="trials/0001/trial.json"):
+        rebuilt = optiserve.load_run(copied.layout.folder).optuna_study
     assert [trial.values for trial in rebuilt.trials] == [expected[0], None, *expected[2:]]
     assert rebuilt.best_trial.params == {"max-num-seqs": 32}
     assert not copied.layout.database.exists()
 
 
 def test_a_run_with_no_trial_has_empty_frames(copied):
-    rewrite(copied, lambda result: result, status="running", verdict=None)
+    rewrite(copied, lambda result: result, status="running", verdict=None, finished=[])
     shutil.rmtree(copied.layout.trials)
+    shutil.rmtree(copied.layout.folder / "finalists")
     run = optiserve.load_run(copied.layout.folder)
     assert run.verdict.outcome == "no_result"
     assert [len(run.trials.score), len(run.repeats.score), len(run.requests.ttft_ms)] == [0, 0, 0]

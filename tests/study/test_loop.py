@@ -141,6 +141,38 @@ def test_with_no_worker_left_the_study_says_so_and_keeps_its_results():
     assert [result.state for result in script.run.searched] == ["complete", *["failed"] * 3]
 
 
+@pytest.mark.parametrize("workers", [None, TWO], ids=["one-worker", "two-workers"])
+@pytest.mark.parametrize("failing", [(1,), (4,), (1, 2, 4, 5)], ids=["first", "last", "most"])
+def test_a_fault_of_the_machine_uses_up_no_trial(failing, workers):
+    def start(launch):
+        if seats(launch) in failing:
+            raise StepFailed(FailureKind.GPU_BUSY, "GPU 0 is held by process 7")
+        return LAUNCH_SECONDS
+
+    limit = {"sampler": "grid", "trials": 4}
+    script = Script(by_seats, start, workers, tune=tune(*range(1, 20)), optimization=limit)
+    script.play()
+    states = [result.state for result in script.run.searched[1:]]
+    assert (states.count("complete"), states.count("failed")) == (4, len(failing))
+    assert script.run.state.search_end.reason == "all 4 trials were used"
+
+
+def test_a_machine_that_keeps_failing_ends_the_study_and_leaves_it_all_of_its_trials():
+    def start(launch):
+        if launch.params and broken:
+            raise StepFailed(FailureKind.GPU_BUSY, "GPU 0 is held by process 7")
+        return LAUNCH_SECONDS
+
+    broken, limit = True, {"sampler": "random", "trials": 4}
+    script = Script(by_seats, start, tune=tune(*range(1, 99)), optimization=limit)
+    with pytest.raises(OptiserveError, match="No worker is left"):
+        script.play()
+    broken = False
+    script.play()
+    states = [result.state for result in script.run.searched[1:]]
+    assert states == [*["failed"] * 3, *["complete"] * 4]
+
+
 def test_a_breach_of_the_failure_policy_ends_the_trial_at_once():
     script = Script(lambda launch: level(99, errors=seats(launch) % 2), analysis=NO_RERUNS)
     script.play()

@@ -58,6 +58,18 @@ class AutoSampler(optuna.samplers.BaseSampler):
         self._gains = [*self._gains[-2:], gain]
         return iter(points)
 
+    def state(self) -> dict[str, Any]:
+        """What one proposal hands on to the next, as JSON values."""
+        processes = (self._scores, self._crashes, self._limits)
+        gains = [gain if math.isfinite(gain) else None for gain in self._gains]
+        return {"processes": [process.state() for process in processes], "gains": gains}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        processes = (self._scores, self._crashes, self._limits)
+        for process, saved in zip(processes, state["processes"], strict=True):
+            process.load_state(saved)
+        self._gains = [math.inf if gain is None else gain for gain in state["gains"]]
+
     def expected_rise(self, history: History, trials: float, rng: np.random.Generator) -> float:
         """The utility that so many more trials should add: a few times what the next one will."""
         if trials <= _ENDGAME:

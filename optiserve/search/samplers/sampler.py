@@ -17,5 +17,5 @@ class Sampler(Protocol):
         """Yield points, the most wanted first, until the search takes one.
 
         The search passes over those that are taken, refused or too large for the free worker.
-        All that a sampler knows comes from `history`, so a resumed study needs no other state.
+        All that a sampler knows of the trials comes from `history`, which a resumed study rebuilds.
         """
