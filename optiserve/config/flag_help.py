@@ -13,50 +13,65 @@ class Flag:
     negative: bool
     """Whether it has a `--no-` form."""
     choices: tuple[str, ...] = ()
+    inverse: str | None = None
+    """`disable-x` for `enable-x` or the other way round, if the help lists that beside it."""
+    default: str | None = None
+    """As the help prints it, if that is a single word or number."""
 
 
 @dataclass(frozen=True)
 class FlagHelp:
     flags: dict[str, Flag]
-    """By every spelling that the help lists, without leading dashes."""
+    """By every spelling that the help lists, without leading dashes, but for the negations."""
 
     @classmethod
     def parse(cls, help_text: str) -> "FlagHelp":
         flags: dict[str, Flag] = {}
         plain = re.sub(r"\x1b\[[\d;]*m", "", help_text)
         # argparse indents an option by two spaces, and sets its description two or more apart.
-        for line in re.findall(r"(?m)^  (-\S+(?: \S+)*)", plain):
+        for line, description in re.findall(r"(?m)^  (-\S+(?: \S+)*)(.*(?:\n   .*)*)", plain):
             forms = [form.partition(" ") for form in re.split(r", (?=--?[A-Za-z])", line)]
-            spellings = [spelling for spelling, _, _ in forms]
-            name = next((each for each in spellings if each.startswith("--")), spellings[0])
+            written = [spelling for spelling, _, _ in forms]
+            name = next((each for each in written if each.startswith("--")), written[0]).lstrip("-")
+            spellings = {each.lstrip("-") for each in written}
+            # From 0.33 the help shows the inverse in place of the `--no-` form, which still works.
+            negations = spellings & {f"no-{name}", inverse_name(name)}
             value = forms[-1][2]
             choices = re.match(r"\{(.*?)\}", value)
+            default = re.search(r"\(default:\s+([\w.+-]+)\)\s*$", description)
             flag = Flag(
-                name=name.lstrip("-"),
+                name=name,
                 takes=_takes(value),
-                negative=f"--no-{name[2:]}" in spellings,
+                negative=bool(negations),
                 choices=tuple(choices[1].split(",")) if choices else (),
+                inverse=inverse_name(name) if inverse_name(name) in negations else None,
+                default=default[1] if default else None,
             )
-            flags |= {each.lstrip("-"): flag for each in spellings if each != f"--no-{flag.name}"}
+            flags |= dict.fromkeys(sorted(spellings - negations), flag)
         return cls(flags)
 
     def find(self, name: str) -> Flag | None:
         """The flag that `name` spells, or that it alone is the beginning of."""
-        if name in self.flags:
-            return self.flags[name]
+        if name in self.flags or self.opposite(name):
+            return self.flags.get(name)
         longer = {flag for spelling, flag in self.flags.items() if spelling.startswith(name)}
         return longer.pop() if len(longer) == 1 else None
 
     def opposite(self, name: str) -> Flag | None:
-        """`enable-x` for `disable-x`, and the other way round."""
-        verb, _, feature = name.partition("-")
-        other = {"enable": "disable", "disable": "enable"}.get(verb)
-        flag = self.flags.get(f"{other}-{feature}")
+        """The switch that `name` is the inverse of."""
+        flag = self.flags.get(inverse_name(name) or "")
         return flag if flag and flag.takes == "nothing" else None
 
     def nearest(self, name: str) -> str | None:
-        names = {flag.name for flag in self.flags.values()}
+        names = {each for flag in self.flags.values() for each in (flag.name, flag.inverse) if each}
         return next(iter(difflib.get_close_matches(name, names, n=1, cutoff=0.4)), None)
+
+
+def inverse_name(name: str) -> str | None:
+    """`enable-x` for `disable-x`, and the other way round."""
+    verb, _, feature = name.partition("-")
+    other = {"enable": "disable", "disable": "enable"}.get(verb)
+    return other and f"{other}-{feature}"
 
 
 def _takes(value: str) -> Literal["nothing", "optional", "one", "many"]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from optiserve.config.fields import suggestion
-from optiserve.config.flag_help import Flag, FlagHelp
+from optiserve.config.flag_help import Flag, FlagHelp, inverse_name
 from optiserve.config.gpu_fit import gpu_counts, gpus_needed
 from optiserve.config.json_flags import merge_dotted
 from optiserve.config.study import StudyConfig
@@ -16,6 +16,12 @@ __all__ = ["FlagHelp", "check_flags", "gpu_counts", "gpus_needed", "render_flags
 # What the help would say, for a command that is rendered where there is no vLLM to ask.
 _NO_NEGATIVE = {"disable-log-stats", "disable-log-requests", "aggregate-engine-logging"}
 _NO_NEGATIVE |= {"headless", "grpc", "data-parallel-multi-port-external-lb"}
+_NAMED_DISABLE = {
+    *("disable-cascade-attn", "disable-chunked-mm-input", "disable-custom-all-reduce"),
+    *("disable-fastapi-docs", "disable-hybrid-kv-cache-manager", "disable-log-stats"),
+    *("disable-nccl-for-dp-synchronization", "disable-sliding-window"),
+    "disable-uvicorn-access-log",
+}
 # What the help does not say.
 _JSON_LISTS = {"allowed-origins", "allowed-methods", "allowed-headers"}
 _ACCUMULATING = {"middleware"}
@@ -27,7 +33,7 @@ def render_flags(settings: Settings, help: FlagHelp | None = None) -> list[str]:
     for name, value in sorted(merge_dotted(settings).items()):
         flag = help.find(name) if help else None
         if isinstance(value, bool):
-            words += _switch(name, value, flag, help)
+            words += _switch(name, value, help) if help else _switch_unaided(name, value)
         elif isinstance(value, list):
             words += _items(flag.name if flag else name, value)
         elif value is not None:
@@ -40,20 +46,46 @@ def serve_command(model: str, settings: Settings, help: FlagHelp | None = None) 
     return ["serve", model, *render_flags(settings, help)]
 
 
-def _switch(name: str, on: bool, flag: Flag | None, help: FlagHelp | None) -> list[str]:
-    if flag is not None:
-        # YAML reads a bare `off` as false, even where it is one of the flag's own choices.
-        spellings = ("on", "true", "yes") if on else ("off", "false", "no")
-        if choice := next((each for each in flag.choices if each.lower() in spellings), None):
-            return [f"--{flag.name}", choice]
-        return [f"--{flag.name}"] if on else [f"--no-{flag.name}"] * flag.negative
-    if help is None:
-        return [f"--{name}"] if on else [f"--no-{name}"] * (name not in _NO_NEGATIVE)
-    if opposite := help.opposite(name):
-        # Not to disable a feature is to leave it alone, which is less than to enable it.
-        leave_alone = name.startswith("disable-") and not on
-        return [] if leave_alone else _switch(opposite.name, not on, opposite, help)
-    return [f"--{name}"] * on
+def meaning(name: str, value: FlagValue, help: FlagHelp) -> tuple[Flag, FlagValue] | None:
+    """The flag that a setting stands for and the value that it must have. None: it asks nothing."""
+    if flag := help.find(name):
+        return None if value is None else (flag, _choice(flag, value))
+    flag = help.opposite(name)
+    if flag is None or not isinstance(value, bool):
+        return None
+    # A study written when this was a flag of its own means by false only to leave it out.
+    if name in _NO_NEGATIVE and not value and not flag.inverse:
+        return None
+    return flag, not value
+
+
+def _choice(flag: Flag, value: FlagValue) -> FlagValue:
+    """YAML reads a bare `off` as false, even where it is one of the flag's own choices."""
+    if not isinstance(value, bool):
+        return value
+    spellings = ("on", "true", "yes") if value else ("off", "false", "no")
+    return next((each for each in flag.choices if each.lower() in spellings), value)
+
+
+def _switch(name: str, on: bool, help: FlagHelp) -> list[str]:
+    if (meant := meaning(name, on, help)) is None:
+        return [f"--{name}"] * on
+    flag, value = meant
+    if isinstance(value, str):
+        return [f"--{flag.name}", value]
+    # Of the two ways to say no, this is the one that every release takes.
+    return [f"--{flag.name}"] if value else [f"--no-{flag.name}"] * flag.negative
+
+
+def _switch_unaided(name: str, on: bool) -> list[str]:
+    """vLLM takes `--no-` only before a flag's own name, and not before its inverse."""
+    inverse = inverse_name(name)
+    if inverse in _NAMED_DISABLE and inverse:
+        return _switch_unaided(inverse, not on)
+    if on or name in _NO_NEGATIVE:
+        return [f"--{name}"] * on
+    is_inverse = name.startswith("disable-") and name not in _NAMED_DISABLE
+    return [f"--{inverse}" if is_inverse else f"--no-{name}"]
 
 
 def _items(name: str, items: list[FlagValue]) -> list[str]:
@@ -88,7 +120,8 @@ def flag_problems(config: StudyConfig, help: FlagHelp) -> list[str]:
     for place, key, value in written_values(config):
         name, dot, _ = key.partition(".")
         problem = None if value is None else _refusal(name, {} if dot else value, help)
-        if (flag := help.find(name)) and spellings.setdefault(flag.name, name) != name:
+        flag = help.find(name) or help.opposite(name)
+        if flag and spellings.setdefault(flag.name, name) != name:
             problem = f"{name} and {spellings[flag.name]} are both --{flag.name}. Use that name."
         if problem:
             problems[place, key] = f"{config.where(f'{place}.{key}')}: {problem}"
@@ -107,8 +140,9 @@ def written_values(config: StudyConfig) -> Iterator[tuple[str, str, FlagValue]]:
 def _refusal(name: str, value: FlagValue, help: FlagHelp) -> str | None:
     flag = help.find(name)
     if flag is None:
-        if isinstance(value, bool) and help.opposite(name):
-            return None
+        if help.opposite(name):
+            switched = isinstance(value, bool)
+            return None if switched else f"--{name} takes no value. Write true or false."
         nearest = f" Did you mean --{near}?" if (near := help.nearest(name)) else ""
         return f"this vLLM has no flag --{name}.{nearest} Correct or remove it."
     if isinstance(value, bool):

@@ -35,14 +35,30 @@ def integer(text):
     return -1 if text == "auto" else int(float(text[:-1]) * scale) if scale else int(text)
 
 
+class PairedSwitch(argparse.BooleanOptionalAction):
+    """From 0.33, `--enable-x` and `--disable-x` undo each other, and the help shows those two."""
+
+    def __init__(self, option_strings, **options):
+        super().__init__(option_strings, **options)
+        self.name = option_strings[0]
+        verb, _, feature = self.name[2:].partition("-")
+        other = {"enable": "disable", "disable": "enable"}.get(verb)
+        self.shown = [self.name, f"--{other}-{feature}"] if other else self.option_strings
+        self.option_strings = list(dict.fromkeys([*self.option_strings, *self.shown]))
+
+    def __call__(self, parser, namespace, values, option_string=None):
+        setattr(namespace, self.dest, option_string == self.name)
+
+
 def serve_parser():
     parser = argparse.ArgumentParser(
         prog="vllm serve", usage="vllm serve [model_tag] [options]", add_help=False
     )
     parser.add_argument("model_tag", nargs="?")
     removed = os.environ.get("STANDIN_REMOVED_FLAGS", "").split(",")
+    paired = os.environ.get("STANDIN_VERSION", "0.35.0") >= "0.33"
     for names, how in (
-        (TWO_WAY, {"action": argparse.BooleanOptionalAction}),
+        (TWO_WAY, {"action": PairedSwitch if paired else argparse.BooleanOptionalAction}),
         (PRESENCE_ONLY, {"action": "store_true", "default": None}),
         (LISTS, {"nargs": "+"}),
         (INTEGERS, {"type": integer}),
@@ -51,7 +67,9 @@ def serve_parser():
         for name in names.split():
             if name not in removed:
                 short = [SHORT[name]] if name in SHORT else []
-                parser.add_argument(f"--{name}", *short, help="As in vLLM. (default: None)", **how)
+                about = "As in vLLM. (default: None)"
+                action = parser.add_argument(f"--{name}", *short, help=about, **how)
+                action.option_strings = getattr(action, "shown", action.option_strings)
     return parser
 
 
