@@ -1,5 +1,6 @@
 """A child process whose whole tree ends when it is stopped or when its owner dies."""
 
+import codecs
 import contextlib
 import errno
 import io
@@ -20,13 +21,18 @@ from optiserve.load import watcher
 
 _TAIL_LINES = 400
 _LONGEST_LINE = 65536
+_READ_BYTES = 65536
+"""All that a pipe holds."""
+_GATHER_SECONDS = 0.004
+"""The pause after a small read, so that a talkative program is read in blocks."""
 
 
 class Process:
     """Starts `argv` at once, in a session of its own and with a raised open-file limit.
 
     Standard output and error reach `on_line` from another thread, a line at a time, without the
-    line ending. If the owner dies, even by SIGKILL, the tree is stopped as by `stop(grace)`.
+    line ending. For a program that prints a lot, `on_lines` gets them in blocks of whole lines,
+    with their endings. If the owner dies, even by SIGKILL, the tree is stopped as by `stop(grace)`.
     Only descendants of the command are ever signalled. Every method is safe from any thread.
 
     Raises `OSError` if the program cannot be run.
@@ -40,6 +46,7 @@ class Process:
         environment: Mapping[str, str],
         on_line: Callable[[str], None] | None = None,
         *,
+        on_lines: Callable[[str], None] | None = None,
         grace: float = 5.0,
         cores: Sequence[int] = (),
         cwd: Path | None = None,
@@ -47,6 +54,7 @@ class Process:
         pass_fds: Sequence[int] = (),
     ) -> None:
         self._grace = grace
+        self._on_line, self._on_lines = on_line, on_lines
         self._status: int | None = None
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._exited = threading.Event()
@@ -71,9 +79,7 @@ class Process:
                 start_new_session=True,
             )
         self._session = launcher.pid
-        self._reader = threading.Thread(
-            target=self._read_output, args=(launcher.stdout, on_line), daemon=True
-        )
+        self._reader = threading.Thread(target=self._read, args=(launcher.stdout,), daemon=True)
         self._reader.start()
         replies = self._socket.makefile("rb")
         reply = {}
@@ -129,14 +135,31 @@ class Process:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _read_output(self, output: IO[bytes], on_line: Callable[[str], None] | None) -> None:
+    def _read(self, output: io.BufferedReader) -> None:
         # Universal newlines, so that each redraw of a progress bar is a line.
-        with io.TextIOWrapper(output, encoding="utf-8", errors="replace") as text:
-            while line := text.readline(_LONGEST_LINE):
-                line = line.removesuffix("\n")
-                self._tail.append(line)
-                if on_line is not None:
-                    on_line(line)
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        decoder, begun = io.IncrementalNewlineDecoder(utf8, translate=True), ""
+        with output:
+            while chunk := output.read1(_READ_BYTES):
+                whole, ending, begun = (begun + decoder.decode(chunk)).rpartition("\n")
+                if ending:
+                    self._deliver(whole)
+                if len(begun) > _LONGEST_LINE:
+                    self._deliver(begun[:_LONGEST_LINE])
+                    begun = begun[_LONGEST_LINE:]
+                if len(chunk) < _READ_BYTES / 4:
+                    time.sleep(_GATHER_SECONDS)
+        if rest := begun + decoder.decode(b"", final=True):
+            self._deliver(rest.removesuffix("\n"))
+
+    def _deliver(self, text: str) -> None:
+        lines = text.split("\n")
+        self._tail.extend(lines)
+        if self._on_lines is not None:
+            self._on_lines(f"{text}\n")
+        if self._on_line is not None:
+            for line in lines:
+                self._on_line(line)
 
     def _follow_watcher(self, replies: IO[bytes]) -> None:
         with self._socket, replies, contextlib.suppress(OSError):
