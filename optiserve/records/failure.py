@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Self
 
 
 class FailureKind(StrEnum):
@@ -59,9 +60,14 @@ class Failure:
     kind: FailureKind
     message: str
     """One line that names the cause; for a server, the log line behind it."""
+    remedy: str | None = None
+    """What mends the machine, where that is known."""
+    lasting: bool = False
+    """The machine lacks something that only a person can supply, so a retry cannot help."""
 
     def __str__(self) -> str:
-        return f"{self.kind.label}: {self.message}"
+        message = f"{self.message.rstrip('.')}. {self.remedy}" if self.remedy else self.message
+        return f"{self.kind.label}: {message}"
 
 
 class StepFailed(Exception):
@@ -71,6 +77,12 @@ class StepFailed(Exception):
         super().__init__(kind, message, seconds)
         self.failure = Failure(kind, message)
         self.seconds = seconds
+
+    @classmethod
+    def of(cls, failure: Failure, seconds: float = 0.0) -> Self:
+        error = cls(failure.kind, failure.message, seconds)
+        error.failure = failure
+        return error
 
     def __str__(self) -> str:
         return str(self.failure)

@@ -10,6 +10,9 @@ CLIENT_LATE = "The client sent over"
 CPU_CACHE_CHOSEN = "it ran with VLLM_CPU_KVCACHE_SPACE="
 """In a server's warning, followed by the GiB that the engine chose."""
 
+KERNELS_OFF = "vLLM lacks kernels here that its container image has. It says: "
+"""Begins a server's warning, and is followed by vLLM's own."""
+
 ACCURACY_UNTESTED = "Accuracy was not tested"
 """Begins a note of the verdict."""
 

@@ -113,11 +113,12 @@ class Crew:
     async def _warm_compile_cache(self, station: Station, trial: Trial) -> None:
         """A launch that compiles can end with less KV cache, so it must not be the judged one.
 
-        Each worker has a cache of its own, which is cold for a finalist that another one found.
+        A node's workers share one cache, which is cold for a finalist that another node found.
         """
         context, worker = self._context, station.worker
         earlier = (r for r in (*context.run.searched, *context.run.reruns) if r.server)
-        warm = any((r.number, r.worker) == (trial.number, worker.slot.name) for r in earlier)
+        beside = {s.worker.slot.name for s in self._all if s.worker.slot.node == worker.slot.node}
+        warm = any(r.number == trial.number and r.worker in beside for r in earlier)
         if warm or context.config.settings(trial.candidate).get("enforce-eager"):
             return
         context.observer.notice(f"Launching trial {trial.number} once, to warm its compile cache.")
@@ -186,7 +187,8 @@ class Crew:
         retry = self._context.config.execution.retry
         slow = failure.kind in (FailureKind.STARTUP_TIMEOUT, FailureKind.STALLED)
         asked = "max_attempts" in retry.model_fields_set
-        return retry.max_attempts if failure.kind.blames_machine or (slow and asked) else 1
+        passing = failure.kind.blames_machine and not failure.lasting
+        return retry.max_attempts if passing or (slow and asked) else 1
 
     async def _revive(self, station: Station) -> bool:
         """Only onto the same card and vLLM, or its trials could not be ranked with the others."""

@@ -2,7 +2,10 @@
 
 import re
 import signal
+from collections import deque
+from collections.abc import Iterator, Sequence
 
+from optiserve.engines.vllm.causes import CAUSES, Cause, cause_of, is_exception
 from optiserve.records.failure import Failure, FailureKind
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -24,95 +27,149 @@ _BACKEND = re.compile(
     r"|^\|? *attention *\|[^|]*\| *([\w.]+)"
 )
 _LISTENING = re.compile(r"Application startup complete|Starting vLLM .*server.* on ")
-
-# The first kind with a matching line wins.
-_CAUSES = {
-    FailureKind.PORT_IN_USE: r"address already in use|EADDRINUSE|port is already allocated",
-    FailureKind.OUT_OF_MEMORY: r"out of memory|OutOfMemoryError|\bMemoryError|std::bad_alloc"
-    r"|No available memory for the cache|To serve at least one request|Cannot auto-fit"
-    r"|is less than (desired|requested)|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED"
-    r"|larger than the maximum number of tokens that can be stored|Mamba cache blocks",
-    FailureKind.BROKEN_MACHINE: r"No space left on device|Disk quota exceeded|Too many open files"
-    r"|No CUDA GPUs are available|no NVIDIA driver|driver .*(too old|insufficient)|ECC error"
-    r"|Failed to infer device type|GPU is lost|device\(s\) is/are busy|Docker daemon"
-    r"|couldn't connect to|LocalEntryNotFound|OfflineModeIsEnabled|name resolution",
-    FailureKind.INVALID_ARGUMENT: r"error: (unrecognized|argument|ambiguous)|^Value error, "
-    r"|must be (greater than|divisible by)|is smaller than max_model_len"
-    r"|greater than the derived max_model_len|larger than the number of available GPUs",
-    FailureKind.UNSUPPORTED: r"not supported|does not support|unsupported|NotImplementedError"
-    r"|is not valid for this configuration|only supported|No module named",
-}
-_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)(: |$)|terminate called|Segmentation fault")
+_ARGUMENTS = "non-default args: "
+_KERNELS_OFF = re.compile(
+    r"kernels are (disabled|missing)|download-kernels|Failed to import (vendored|from vllm\._)"
+    r"|(FlashInfer|DeepGEMM|FlashAttention|Triton)\b.{0,40} not (available|installed)"
+    r"|Module (flashinfer|deep_gemm|deep_ep|triton)\S* was found but failed to import",
+)
+_OPTIONAL_IMPORT = "was found but failed to import"
 # Lines that follow any death, or belong to one refused request.
 _AFTERMATH = re.compile(
-    r"initialization failed|EngineDeadError|CancelledError|BrokenPipeError|EOFError"
+    r"(core|Proc) initialization failed|EngineDeadError|CancelledError|BrokenPipeError|EOFError"
     r"|RuntimeError: cancelled|maximum context length|validation errors? for"
 )
+_SIGNAL_HINTS: dict[int, str] = {
+    signal.SIGKILL: ", as when the host runs out of memory",
+    signal.SIGBUS: ", as when /dev/shm is too small",
+}
 _LONGEST_QUOTE = 500
+
+# A log can have millions of lines, so patterns are tried only on those that hold one of these.
+_FACT_WORDS = (
+    *("KV cache", "Model loading", "Maximum concurrency", "backend", "attention", _ARGUMENTS),
+    *("startup complete", "Starting vLLM", "ernels", "ailed to import", " not available"),
+    " not installed",
+)
+_ERROR_WORDS = ("rror", "xception", "emory", "/dev/shm", _OPTIONAL_IMPORT)
+_MOST_FACT_LINES = 20_000
+_MOST_ERROR_LINES = 10_000
+"""Between two signs of health. A cause that comes after so many is still found in the tail."""
+_TAIL_CHARACTERS = 500_000
+"""The end of the log, every line of which is read once the server is dead."""
 
 
 class ServerLog:
-    """Reads lines as they come, so that a cause is kept however long the tracebacks after it."""
+    """Reads text as it comes, so that a cause is kept however long the tracebacks after it."""
 
     def __init__(self) -> None:
         self.figures: dict[str, float] = {}
         self.attention_backend: str | None = None
+        self.arguments: str | None = None
+        """The flags that its parser read, as vLLM prints them: those not at their defaults."""
+        self.kernel_warnings: list[str] = []
         self.listening = False
         self.last_line = ""
-        self._starting = True
-        self._causes: dict[FailureKind, str] = {}
+        self._fact_lines_left = _MOST_FACT_LINES
+        self._errors = _Errors()
 
-    def read(self, line: str) -> None:
-        line = _COLOUR.sub("", line)
-        prefix = _PREFIX.match(line)
-        assert prefix is not None
-        text = line[prefix.end() :]
-        if text.strip():
-            self.last_line = text.strip()[:_LONGEST_QUOTE]
-        if self._starting:
-            self._read_facts(text)
-        if prefix["level"] in (None, "ERROR", "CRITICAL"):
-            self._read_error(text)
+    def read(self, text: str) -> None:
+        """Take in one or more whole lines."""
+        for line in _lines_with(_FACT_WORDS, text, self._fact_lines_left):
+            self._fact_lines_left -= 1
+            self._read_facts(*_split(line))
+        self._errors.read(text)
+        if last := _split(text.rstrip().rpartition("\n")[2])[1].strip():
+            self.last_line = last[:_LONGEST_QUOTE]
 
     def mark_healthy(self) -> None:
         """The server works, so no line so far is the cause of a later death."""
-        self._starting = False
-        self._causes = {}
+        self._fact_lines_left = 0
+        self._errors = _Errors()
 
     def failure(self, status: int | None) -> Failure:
         """Why the server is dead. `status` is None if its process was still there."""
-        for kind in (*_CAUSES, FailureKind.CRASHED):
-            if kind in self._causes:
-                return Failure(kind, self._causes[kind])
+        if found := self._errors.failure():
+            return found
         if status is None:
             ending = "stopped answering"
         elif -status in signal.valid_signals():
-            hint = ", as when the host runs out of memory" if -status == signal.SIGKILL else ""
+            hint = _SIGNAL_HINTS.get(-status, "")
             ending = f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
         else:
             ending = f"exited with status {status}"
         last = f"its last line: {self.last_line}" if self.last_line else "it logged nothing"
         return Failure(FailureKind.CRASHED, f"the server {ending}; {last}")
 
-    def _read_facts(self, text: str) -> None:
+    def _read_facts(self, level: str | None, text: str) -> None:
+        if text.startswith(_ARGUMENTS):
+            self.arguments = self.arguments or text.removeprefix(_ARGUMENTS)
+            return
+        text = text[:_LONGEST_QUOTE]
         for name, pattern in _FIGURES.items():
             if found := re.search(pattern, text):
                 self.figures[name] = float(found[found.lastindex or 1].replace(",", ""))
         if found := _BACKEND.search(text):
             self.attention_backend = found[1] or found[2]
         self.listening = self.listening or bool(_LISTENING.search(text))
+        warns = level in (None, "WARNING") and not text.startswith(" ")
+        if warns and _KERNELS_OFF.search(text) and text not in self.kernel_warnings:
+            self.kernel_warnings.append(text)
 
-    def _read_error(self, text: str) -> None:
+
+class _Errors:
+    """The first line of each cause in a stretch of the log."""
+
+    def __init__(self) -> None:
+        self._lines: dict[Cause, str] = {}
+        self._lines_left = _MOST_ERROR_LINES
+        self._tail: deque[str] = deque()
+        self._tail_length = 0
+        self._excuse_next = False
+
+    def read(self, text: str) -> None:
+        for line in _lines_with(_ERROR_WORDS, text, self._lines_left):
+            self._lines_left -= 1
+            self._read_line(*_split(line))
+        self._tail.append(text)
+        self._tail_length += len(text)
+        while self._tail_length - len(self._tail[0]) > _TAIL_CHARACTERS:
+            self._tail_length -= len(self._tail.popleft())
+
+    def failure(self) -> Failure | None:
+        for block in list(self._tail):
+            for line in block.split("\n"):
+                self._read_line(*_split(line))
+        return next((c.failure(self._lines[c]) for c in CAUSES if c in self._lines), None)
+
+    def _read_line(self, level: str | None, text: str) -> None:
+        if level not in (None, "ERROR", "CRITICAL"):
+            return
         # Indented lines are a traceback's source code, but for the reasons that pydantic gives.
         if text.startswith(" ") and not text.lstrip().startswith("Value error, "):
             return
-        text = text.strip().partition(" [type=")[0]
-        if _AFTERMATH.search(text) or "Warning: " in text:
-            return
-        kinds = [kind for kind, pattern in _CAUSES.items() if re.search(pattern, text, re.I)]
-        raised = _EXCEPTION.match(text)
-        # Libraries mention what is "not supported" in passing.
-        if kinds and (raised or kinds[0] is not FailureKind.UNSUPPORTED):
-            self._causes.setdefault(kinds[0], text[:_LONGEST_QUOTE])
-        elif raised:
-            self._causes.setdefault(FailureKind.CRASHED, text[:_LONGEST_QUOTE])
+        text = text.strip().partition(" [type=")[0][: 4 * _LONGEST_QUOTE]
+        # Before its logger is set up, vLLM prints a warning's traceback with no level.
+        if _OPTIONAL_IMPORT in text or (self._excuse_next and is_exception(text)):
+            self._excuse_next = _OPTIONAL_IMPORT in text
+        elif not _AFTERMATH.search(text) and "Warning: " not in text and (cause := cause_of(text)):
+            self._lines.setdefault(cause, text[:_LONGEST_QUOTE])
+
+
+def _split(line: str) -> tuple[str | None, str]:
+    """A line's level, and its text without the process, the time and the source file."""
+    line = _COLOUR.sub("", line)
+    prefix = _PREFIX.match(line)
+    assert prefix is not None
+    return prefix["level"], line[prefix.end() :]
+
+
+def _lines_with(words: Sequence[str], text: str, most: int) -> Iterator[str]:
+    """In order, the first `most` lines that hold any of the words."""
+    spans = set()
+    for word in words if most > 0 else ():
+        end = 0
+        while (at := text.find(word, end)) >= 0:
+            end = text.find("\n", at) % (len(text) + 1)
+            spans.add((text.rfind("\n", 0, at) + 1, end))
+    return (text[start:end] for start, end in sorted(spans)[:most])
