@@ -2,23 +2,32 @@ import os
 
 import pytest
 
-from tests.standin.harness import StandIn
-
 # Tests run two at a time, and a small matrix gains nothing from threads.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` must work where the other tests could not even be imported."""
+    if config.option.markexpr == "gpu" and collection_path.suffix == ".py":
+        return "pytest.mark.gpu" not in collection_path.read_text() or None
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Help texts and compile caches stay out of the user's home."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OPTISERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        folder = tmp_path_factory.mktemp("cache")
+        patch.setenv("OPTISERVE_CACHE_DIR", str(folder))
+        patch.setenv("VLLM_CACHE_ROOT", str(folder / "vllm"))
         yield
 
 
 @pytest.fixture
 def standin(tmp_path):
     """A stand-in `vllm`, none of whose processes may outlive the test."""
+    from tests.standin.harness import StandIn  # not at the top, for the sake of `pytest -m gpu`
+
     program = StandIn(tmp_path)
     yield program
     assert program.survivors(within=20) == []

@@ -1,9 +1,11 @@
 """The stand-in's commands. It needs the standard library alone."""
 
 import os
+import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 from tests.standin import faults, flags, journal
 
@@ -38,7 +40,7 @@ def serve(argv):
         given = flags.parse(argv[1:])
     finally:
         devices = os.environ.get("CUDA_VISIBLE_DEVICES")
-        kept = ("VLLM_", "CUDA_", "OMP_", "STANDIN_")
+        kept = ("VLLM_", "CUDA_", "OMP_", "STANDIN_", "PATH", "PIP_")
         journal.note(
             "launch",
             argv=argv,
@@ -67,6 +69,13 @@ def serve(argv):
     stubborn = "stubborn_server" in staged
     signal.signal(signal.SIGTERM, signal.SIG_IGN if stubborn else lambda *_: end(0))
     server.log(f"vLLM API server version {os.environ.get('STANDIN_VERSION', '0.35.0')}")
+    read = {name.replace("-", "_"): value for name, value in given.items()}
+    read.pop("api_key", None)
+    server.log(f"non-default args: {read}")
+    if path := os.environ.get("STANDIN_SAYS"):
+        with Path(path).open() as file:
+            shutil.copyfileobj(file, sys.stdout)
+        sys.stdout.flush()
     time.sleep(float(os.environ.get("STANDIN_STARTUP", "0")))
     if "slow_start" in staged:
         time.sleep(float(staged["slow_start"] or 900))

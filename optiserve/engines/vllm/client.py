@@ -10,6 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from optiserve.records.measurement import Completion
 
 _TIMEOUT = 10.0
+_INFO_TIMEOUT = 60.0
+"""To describe itself, a server first runs `pip list`, `nvidia-smi` and a dozen other programs."""
 _TOP_LOGPROBS = 5
 # vLLM's page has hundreds of histogram lines, and parsing them all would cost the server its CPU.
 _WANTED = (
@@ -83,6 +85,15 @@ class Client:
             return int(self._http.get("/v1/models").json()["data"][0]["max_model_len"])
         except (httpx.HTTPError, ValueError, LookupError, TypeError):
             return None
+
+    def resolved_config(self) -> dict[str, Any]:
+        """vLLM's whole configuration. It is empty unless the server is in development mode."""
+        try:
+            reply = self._http.get("/server_info?config_format=json", timeout=_INFO_TIMEOUT)
+            config = reply.json()["vllm_config"]
+        except (httpx.HTTPError, ValueError, LookupError, TypeError):
+            return {}
+        return config if isinstance(config, dict) else {}
 
     def reset_prefix_cache(self) -> bool | None:
         """Whether the cache is empty now; None if the server has no such route."""

@@ -18,7 +18,9 @@ from optiserve.config.study import StudyConfig
 from optiserve.config.timeouts import benchmark_timeout
 from optiserve.engines.vllm import environment as environments
 from optiserve.engines.vllm import ports
+from optiserve.engines.vllm.applied import differences
 from optiserve.engines.vllm.client import NoAnswer
+from optiserve.engines.vllm.compile_cache import turn_to_compile
 from optiserve.engines.vllm.installed import InstalledVllm, fill_in, require_vllm
 from optiserve.engines.vllm.monitor import Monitor
 from optiserve.engines.vllm.server import Launch, Server
@@ -30,7 +32,7 @@ from optiserve.load.generator import LoadGenerator, Target, load_generator
 from optiserve.load.process import Process
 from optiserve.load.tokenizer import Tokenizer
 from optiserve.records.candidate import Candidate, FlagValue
-from optiserve.records.errors import InputError
+from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Gpu, Machine, Slot, is_cpu_build
@@ -116,16 +118,11 @@ class VllmEngine:
         with self._step(ends_server=True):
             self._generator.warm()
             launch, warnings = self._plan(candidate)
-            self._emit(Progress("launching"))
             command = self._redactor.argv(launch.argv)
             # A launch that fails returns no facts, and its command is the one most wanted.
             self._log(f"optiserve: launching {shlex.join(command)}")
-            with self._starting:
-                self._refuse_if_stopped()
-                server = self._server = Server(
-                    launch, self._config.execution, self._redactor.text, self._log
-                )
-            seconds = server.wait_until_ready(self._config.timeouts.startup)
+            server, seconds = self._start(launch)
+            self._check_applied(server)
             self._emit(Progress("warming up"))
             server.warm_up()
             facts = server.facts(seconds, command, warnings)
@@ -232,6 +229,38 @@ class VllmEngine:
         if self._machine is not None:
             self._generator.close()
 
+    def _start(self, launch: Launch) -> tuple[Server, float]:
+        """The ready server, and the seconds that it took once it was its turn to start."""
+
+        def wait() -> None:
+            self._refuse_if_stopped()
+            self._emit(Progress("waiting to compile"))
+
+        installation = [self._config.model, self._vllm.command, self._vllm.version]
+        with turn_to_compile(installation, launch.settings, launch.environment, wait):
+            self._emit(Progress("launching"))
+            with self._starting:
+                self._refuse_if_stopped()
+                server = self._server = Server(
+                    launch, self._config.execution, self._redactor.text, self._log_lines
+                )
+            return server, server.wait_until_ready(self._config.timeouts.startup)
+
+    def _check_applied(self, server: Server) -> None:
+        """Ends the study: every later trial with that flag would be ranked under a false name."""
+        found = differences(server.launch.settings, self._vllm.help, server.self_report())
+        if not found:
+            return
+        self.stop()
+        remedy = (
+            "The trial's server.log may say why. Remove that value from the study, or what vLLM "
+            "cannot combine it with."
+        )
+        if not all(each.overruled for each in found):
+            remedy = f"If a wrapper runs vLLM, make it pass every argument on unchanged. {remedy}"
+        message = f"The server did not start as it was asked to: {'; '.join(map(str, found))}."
+        raise OptiserveError(self._redactor.text(f"{message}\n{remedy}"))
+
     def _plan(self, candidate: Candidate) -> tuple[Launch, list[str]]:
         """Make ready what the server will need, outside its start-up limit."""
         config, slot = self._config, self._slot
@@ -241,6 +270,8 @@ class VllmEngine:
         environment = environments.server_environment(
             self._user, study, settings, slot, devices, host
         )
+        environment = environments.with_program_folder(environment, self._vllm.command[0])
+        environment = environments.ready_limit(settings, config.timeouts.startup) | environment
         environment.setdefault("VLLM_LOGGING_LEVEL", config.logging.level.upper())
         files = self._weights.fetch(settings, environment)
         if files.offline:
@@ -269,12 +300,19 @@ class VllmEngine:
             trust_remote_code=tokenizer.trust_remote_code,
             tokenizer_mode=tokenizer.mode,
         )
-        flags = serve_command(
-            files.model, {**settings, "host": host, "port": port}, self._vllm.help
+        settings |= {"host": host, "port": port}
+        launch = Launch(
+            program=fill_in(self._vllm.command, slot, devices, port),
+            arguments=serve_command(files.model, settings, self._vllm.help),
+            settings=settings,
+            environment=environment,
+            host=address,
+            port=port,
+            target=target,
+            cores=slot.cores,
+            stop_command=fill_in(config.execution.stop_command or (), slot, devices, port),
         )
-        argv = [*fill_in(self._vllm.command, slot, devices, port), *flags]
-        stop_command = fill_in(config.execution.stop_command or (), slot, devices, port)
-        return Launch(argv, environment, address, port, target, slot.cores, stop_command), warnings
+        return launch, warnings
 
     def _claim_gpus(self, devices: Sequence[str]) -> list[str]:
         if held := self._memory.wait(devices, self._config.execution.shutdown_grace):
@@ -300,8 +338,8 @@ class VllmEngine:
             self._refuse_if_stopped()
             if ends_server:
                 self.stop()
-            message = self._redactor.text(error.failure.message)
-            raise StepFailed(error.failure.kind, message, time.monotonic() - started) from None
+            failure = replace(error.failure, message=self._redactor.text(error.failure.message))
+            raise StepFailed.of(failure, time.monotonic() - started) from None
 
     def _refuse_if_stopped(self) -> None:
         if self._stopped:
@@ -340,7 +378,10 @@ class VllmEngine:
         return bypass_proxy(environment, ports.reachable_host(host))
 
     def _log(self, line: str) -> None:
-        self._emit(LogText("server", f"{line}\n"))
+        self._log_lines(f"{line}\n")
+
+    def _log_lines(self, text: str) -> None:
+        self._emit(LogText("server", text))
 
 
 def _first(value: FlagValue) -> str | None:

@@ -1,6 +1,7 @@
 """The environment of a server: the user's own, and what a study needs on top of it."""
 
-import re
+import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from optiserve.records.machine import Slot
 SILENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # Without the first, vLLM finds its address by way of a public DNS server.
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_READY_SECONDS = 600
+"""How long several API servers wait for their engines, unless told otherwise."""
 _GIB = 2**30
 _CPU_FRACTION = 0.92
 """Of all memory, which the CPU build takes by default and will not start without."""
@@ -23,8 +26,23 @@ _CPU_CACHE_GIB = 4
 def cache_folder(environment: Mapping[str, str]) -> Path:
     if chosen := environment.get("OPTISERVE_CACHE_DIR"):
         return Path(chosen)
+    return _user_cache(environment) / "optiserve"
+
+
+def compile_root(environment: Mapping[str, str]) -> Path:
+    """Where a vLLM with this environment keeps what it has compiled."""
+    return Path(
+        environment.get("VLLM_CACHE_ROOT") or _user_cache(environment) / "vllm"
+    ).expanduser()
+
+
+def _user_cache(environment: Mapping[str, str]) -> Path:
     home = Path(environment.get("HOME") or Path.home())
-    return Path(environment.get("XDG_CACHE_HOME") or home / ".cache") / "optiserve"
+    return Path(environment.get("XDG_CACHE_HOME") or home / ".cache")
+
+
+def _is_writable(folder: Path) -> bool:
+    return os.access(next(p for p in (folder, *folder.parents) if os.access(p, os.F_OK)), os.W_OK)
 
 
 def server_environment(
@@ -37,13 +55,10 @@ def server_environment(
 ) -> dict[str, str]:
     """Lowest first: our defaults, the `user`'s variables, the worker's share, the `study`'s."""
     given = {**user, **study}
-    # By devices too, so that two studies on one machine do not meet in one folder.
-    own = re.sub(r"[^\w.-]", "_", "-".join([slot.name, *(d[:12] for d in slot.devices)]))
-    defaults = {
-        **SILENT,
-        "PYTHONUNBUFFERED": "1",
-        "VLLM_CACHE_ROOT": str(cache_folder(given) / "compile" / own[:200]),
-    }
+    # Describing itself, the server runs `pip list`, which may ask the package index for news.
+    defaults = {**SILENT, "PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+    if not _is_writable(compile_root(given)):
+        defaults["VLLM_CACHE_ROOT"] = str(cache_folder(given) / "vllm")
     spans_nodes = settings.get("nnodes", 1) != 1 or "ray" in (
         settings.get("distributed-executor-backend"),
         settings.get("data-parallel-backend"),
@@ -61,6 +76,32 @@ def server_environment(
         # Even over the study's own value, which every worker would otherwise share.
         environment["VLLM_PORT"] = str(slot.internal_port)
     return environment
+
+
+def with_program_folder(environment: Mapping[str, str], program: str) -> dict[str, str]:
+    """With the folder of the `vllm` program on PATH, as if its environment had been activated.
+
+    pip puts `ninja` there, and vLLM turns FlashInfer's kernels off if it cannot find that.
+    """
+    folders = environment.get("PATH", os.defpath).split(os.pathsep)
+    if (own := str(Path(program).resolve().parent)) not in folders:
+        folders.append(own)
+    return {**environment, "PATH": os.pathsep.join(folders)}
+
+
+def api_servers(settings: Settings) -> int:
+    count = settings.get("api-server-count") or settings.get("data-parallel-size")
+    return count if isinstance(count, int) else 1
+
+
+def ready_limit(settings: Settings, startup: float) -> dict[str, str]:
+    """The variable that makes API servers wait for their engines as long as the study does.
+
+    It is part of the compile cache's key, so it is left unset wherever it changes nothing.
+    """
+    waits = api_servers(settings) > 1 or settings.get("data-parallel-size", 1) != 1
+    needed = waits and startup > _READY_SECONDS
+    return {"VLLM_ENGINE_READY_TIMEOUT_S": str(math.ceil(startup))} if needed else {}
 
 
 def cpu_cache_gib(shares_machine: bool) -> int | None:

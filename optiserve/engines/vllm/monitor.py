@@ -1,16 +1,17 @@
 """Watches a server and its GPUs while a load generator runs."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
 from typing import Self
 
 from optiserve.engines.vllm.client import NoAnswer, ServerState
 from optiserve.engines.vllm.ports import connections_to
-from optiserve.engines.vllm.server import Server
+from optiserve.engines.vllm.server import STILL_SECONDS, Server
 from optiserve.gpus.nvml import Reading, gpu_meter
 from optiserve.gpus.sampling import gpu_usage
 from optiserve.records.failure import FailureKind, StepFailed
@@ -55,6 +56,7 @@ class Monitor:
         self._last_stretch = time.monotonic() + timeout - self._window
         self._abandon = abandon
         self._samples: list[_Sample] = []
+        self._last_token = -math.inf
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -117,6 +119,7 @@ class Monitor:
             while not self._done.is_set():
                 state = client.state(_SCRAPE_SECONDS) if self._before else None
                 last = self._samples[-1].state if self._samples else None
+                state = self._without_stale_counts(state, last or self._before)
                 now = time.monotonic()
                 blind = self._before is None and now >= self._last_stretch
                 connections = connections_to(self._server.launch.port) if blind else 0
@@ -130,6 +133,18 @@ class Monitor:
                     self._abandon()
                 busy += bool(busy or state is None or state.in_flight)
                 self._done.wait(_QUICK_SECONDS if busy < _QUICK_SAMPLES else _SLOW_SECONDS)
+
+    def _without_stale_counts(
+        self, state: ServerState | None, last: ServerState | None
+    ) -> ServerState | None:
+        """Where gauges can go stale, only a recent token vouches for them."""
+        if state is None or not self._server.gauges_go_stale:
+            return state
+        if last and state.tokens != last.tokens:
+            self._last_token = time.monotonic()
+        if time.monotonic() - self._last_token < STILL_SECONDS:
+            return state
+        return replace(state, running=0, waiting=0, kv_usage=0.0)
 
     def _under_load(self) -> list[_Sample]:
         """The samples without the time that the client took to start and to write its report."""

@@ -61,6 +61,15 @@ def listens(pids: Iterable[int], port: int) -> bool:
     return False
 
 
+def processes_ending_in(arguments: Sequence[str]) -> list[int]:
+    """The processes whose command line ends in these words, those inside containers included."""
+    return [
+        process.pid
+        for process in psutil.process_iter(["cmdline"])
+        if (process.info["cmdline"] or [])[-len(arguments) :] == list(arguments)
+    ]
+
+
 def connections_to(port: int) -> int:
     """How many connections clients on this machine hold to `port`."""
     with contextlib.suppress(psutil.Error):

@@ -1,5 +1,6 @@
 """One launch of `vllm serve`, from its start to the end of its last process."""
 
+import math
 import re
 import threading
 import time
@@ -9,12 +10,16 @@ from dataclasses import dataclass
 
 from optiserve.config.execution import Execution
 from optiserve.engines.vllm import ports
+from optiserve.engines.vllm.applied import SelfReport
 from optiserve.engines.vllm.client import Client, NoAnswer, Refused
+from optiserve.engines.vllm.environment import api_servers
 from optiserve.engines.vllm.log import ServerLog
 from optiserve.load.generator import Target
 from optiserve.load.process import Process
+from optiserve.records.candidate import Settings
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.measurement import ServerFacts
+from optiserve.records.phrases import KERNELS_OFF
 
 _POLL_SECONDS = 0.05
 _PROBE_SECONDS = 120.0
@@ -22,6 +27,8 @@ _PROBE_SECONDS = 120.0
 _ORPHAN_GRACE = 3.0
 _WARM_UP_PROMPTS = ("One, two, three,", "Monday, Tuesday and", "The capital of France is")
 _WARM_UP_TOKENS = 4
+STILL_SECONDS = 2.0
+"""Longer than any step, so a server that has made no token for so long has no request."""
 _OUR_POLLING = re.compile(r'"GET /(metrics|health) HTTP/[\d.]+" 200')
 
 
@@ -29,7 +36,11 @@ _OUR_POLLING = re.compile(r'"GET /(metrics|health) HTTP/[\d.]+" 200')
 class Launch:
     """All that differs from one server to the next."""
 
-    argv: list[str]
+    program: list[str]
+    """The `vllm` program, or the wrapper that runs it."""
+    arguments: list[str]
+    settings: Settings
+    """What `arguments` are meant to set."""
     environment: Mapping[str, str]
     host: str
     """Where to reach it."""
@@ -37,6 +48,10 @@ class Launch:
     target: Target
     cores: Sequence[int]
     stop_command: list[str]
+
+    @property
+    def argv(self) -> list[str]:
+        return [*self.program, *self.arguments]
 
 
 class Server:
@@ -47,20 +62,20 @@ class Server:
         launch: Launch,
         execution: Execution,
         redact: Callable[[str], str],
-        on_line: Callable[[str], None],
+        on_lines: Callable[[str], None],
     ) -> None:
         self.launch = launch
         target = launch.target
         self.client = Client(target.base_url, target.model, target.api_key, execution.health_path)
         self._execution = execution
-        self._redact, self._on_line = redact, on_line
+        self._redact, self._on_lines = redact, on_lines
         self._log = ServerLog()
         self._stopped = False
         self._started = time.monotonic()
         self._process = Process(
             launch.argv,
             launch.environment,
-            self._read,
+            on_lines=self._read,
             grace=execution.shutdown_grace,
             cores=launch.cores,
             stop_command=launch.stop_command,
@@ -70,6 +85,11 @@ class Server:
     @property
     def exited(self) -> bool:
         return self._stopped or self._process.poll() is not None
+
+    @property
+    def gauges_go_stale(self) -> bool:
+        """Each step reports to one of several API servers, and an idle engine to none of them."""
+        return api_servers(self.launch.settings) > 1
 
     def wait_until_ready(self, limit: float) -> float:
         """Return the seconds from the launch to its first token."""
@@ -104,6 +124,15 @@ class Server:
             self.check()
             raise StepFailed(FailureKind.NO_GENERATION, f"while warming up, {error}") from None
 
+    def self_report(self) -> SelfReport:
+        state = self.client.state()
+        return SelfReport(
+            arguments=self._log.arguments,
+            config=self.client.resolved_config(),
+            cache_labels=state.cache_config if state else {},
+            context=self.client.context_length(),
+        )
+
     def facts(self, seconds: float, command: list[str], warnings: list[str]) -> ServerFacts:
         """From `/metrics` where it has them, since a quiet log level hides the start-up lines."""
         state = self.client.state()
@@ -133,14 +162,19 @@ class Server:
                 cache.get("enable_prefix_caching", "")
             ),
             attention_backend=self._log.attention_backend,
-            warnings=warnings,
+            warnings=[*warnings, *(f"{KERNELS_OFF}{line}" for line in self._log.kernel_warnings)],
         )
 
     def drain(self) -> None:
         """Wait until no request is left. A server without metrics cannot say."""
         grace = self._execution.drain_grace
         deadline = time.monotonic() + grace
+        tokens, moved = None, time.monotonic()
         while (state := self.client.state()) is not None and state.in_flight:
+            if state.tokens != tokens:
+                tokens, moved = state.tokens, time.monotonic()
+            elif self.gauges_go_stale and time.monotonic() - moved >= min(STILL_SECONDS, grace / 2):
+                return
             if time.monotonic() > deadline:
                 self.check()
                 raise StepFailed(
@@ -182,14 +216,28 @@ class Server:
         host, port = self.launch.host, self.launch.port
         while True:
             taken = ports.accepts(host, port)
-            # A container's socket is outside our tree, but vLLM binds before it says so.
-            if taken and (self._log.listening or ports.listens(self._process.pids(), port)):
-                return
-            if taken and self.launch.stop_command and not self.exited:
+            if taken and self._holds_port():
                 return
             if taken and time.monotonic() > deadline:
-                raise StepFailed(FailureKind.PORT_IN_USE, f"another program took port {port}")
-            self._pause(deadline, "it was not listening", limit)
+                raise StepFailed(FailureKind.PORT_IN_USE, self._stranger())
+            self._pause(math.inf if taken else deadline, "it was not listening", limit)
+
+    def _holds_port(self) -> bool:
+        port = self.launch.port
+        # A container's socket is outside our tree, but vLLM binds before it says so.
+        if self._log.listening or ports.listens(self._process.pids(), port):
+            return True
+        wrapped = bool(self.launch.stop_command) and not self.exited
+        return wrapped and ports.listens(ports.processes_ending_in(self.launch.arguments), port)
+
+    def _stranger(self) -> str:
+        message = f"another program took port {self.launch.port}"
+        if self.launch.stop_command:
+            message += (
+                "; if that is the wrapper's own server, pass its output on and leave its log "
+                "levels at info, so that it can be told from a stranger"
+            )
+        return message
 
     def _pause(self, deadline: float, problem: str, limit: float) -> None:
         if self._process.wait(_POLL_SECONDS) is not None or self._stopped:
@@ -210,16 +258,18 @@ class Server:
         failure = self._log.failure(status)
         if failure.kind is FailureKind.PORT_IN_USE:
             return StepFailed(failure.kind, f"{failure.message} (HTTP port {self.launch.port})")
-        return StepFailed(failure.kind, failure.message)
+        return StepFailed.of(failure)
 
     def _end_orphans(self) -> None:
         """The engine outlives a dead API server, and keeps its GPU and its sockets."""
         self._process.wait()
         self._process.stop(min(_ORPHAN_GRACE, self._execution.shutdown_grace))
 
-    def _read(self, line: str) -> None:
-        if _OUR_POLLING.search(line):
-            return
-        line = self._redact(line)
-        self._log.read(line)
-        self._on_line(line)
+    def _read(self, text: str) -> None:
+        if _OUR_POLLING.search(text):
+            kept = (line for line in text.split("\n") if not _OUR_POLLING.search(line))
+            text = "\n".join(kept)
+        if text:
+            text = self._redact(text)
+            self._log.read(text)
+            self._on_lines(text)

@@ -11,6 +11,7 @@ from optiserve.engines.vllm.installed import find_vllm
 from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Slot
+from optiserve.records.measurement import Backlog
 from optiserve.records.phrases import CPU_CACHE_CHOSEN
 from tests.engines.vllm.rig import rig, study_of
 
@@ -121,16 +122,49 @@ def test_without_development_mode_the_warm_cache_is_reported(standin):
     assert "cannot be reset" in warning
 
 
-def test_fault_06_each_worker_keeps_a_compile_cache_of_its_own_unless_the_user_set_one():
-    def root(slot, user=None, study=None):
-        user = {"HOME": "/home/u", **(user or {})}
-        return server_environment(user, study or {}, {}, slot, (), "::1")["VLLM_CACHE_ROOT"]
+def test_the_servers_path_has_the_folder_of_its_program(standin, tmp_path):
+    """vLLM looks there for `ninja`. The program may be a link, as pipx makes it."""
+    link = tmp_path / "vllm"
+    link.symlink_to(standin.program)
+    with rig(study_of(standin, execution={"vllm_command": [str(link)]}), environment=PLAIN) as r:
+        r.engine.launch(BASELINE, 0)
+    assert standin.launches()[0]["env"]["PATH"] == f"{PLAIN['PATH']}:{standin.program.parent}"
 
-    a, b = Slot("a", ("0",), internal_port=20000), Slot("b", ("1",))
-    assert root(a) == root(Slot("a", ("0",), internal_port=30000)) != root(b)
-    assert root(a).startswith("/home/u/.cache/")
-    assert root(a, user={"VLLM_CACHE_ROOT": "/u"}) == "/u"
-    assert root(a, study={"VLLM_CACHE_ROOT": "/s"}) == "/s"
+
+@pytest.mark.parametrize(
+    ("server", "env", "limit"),
+    [
+        ({"data-parallel-size": 2}, {}, "2400"),
+        ({"api-server-count": 2}, {}, "2400"),
+        ({"data-parallel-size": 2}, {"VLLM_ENGINE_READY_TIMEOUT_S": "77"}, "77"),
+        ({}, {}, None),
+    ],
+)
+def test_several_api_servers_wait_as_long_as_the_study_does(standin, server, env, limit):
+    with rig(study_of(standin, server=server, env=env, timeouts={"startup": "40m"})) as r:
+        r.engine.launch(BASELINE, 0)
+    assert standin.launches()[0]["env"].get("VLLM_ENGINE_READY_TIMEOUT_S") == limit
+
+
+def test_a_stale_count_of_several_api_servers_neither_stalls_nor_ends_a_load(standin):
+    config = study_of(
+        standin, "never_drains", server={"data-parallel-size": 2}, execution={"drain_grace": 0.4}
+    )
+    with rig(config) as r:
+        r.engine.launch(BASELINE, 0)
+        measurement = r.engine.measure(r.run, 0, Backlog(in_flight=100))
+    assert [request.status for request in measurement.levels[0].requests] == ["ok"] * 8
+
+
+def test_a_long_log_is_kept_whole_and_passed_on_in_blocks(standin, tmp_path):
+    """A step for each line is what made a long log cost minutes."""
+    lines = [f"INFO 12-01 10:00:00 [x.py:1] step {n} \u00e9 hunter2hunter2" for n in range(50_000)]
+    (tmp_path / "flood").write_text("".join(f"{line}\n" for line in lines))
+    env = {"STANDIN_SAYS": str(tmp_path / "flood"), "HF_TOKEN": "hunter2hunter2"}
+    with rig(study_of(standin, env=env)) as r:
+        assert r.engine.launch(BASELINE, 0).weights_gib == 0.25
+    assert "\n".join(lines).replace("hunter2hunter2", "<redacted>") in r.log()
+    assert len(r.events) < len(lines) / 20
 
 
 @pytest.mark.parametrize(

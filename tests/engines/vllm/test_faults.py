@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from optiserve.load.process import Process
 from optiserve.records.candidate import Candidate
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Slot
@@ -233,3 +234,31 @@ def test_stop_ends_a_running_step_without_blaming_the_configuration(standin, fau
         stopper.join()
         assert failure.kind.blames_machine
         assert not psutil.pid_exists(standin.launches()[0]["pid"])
+
+
+def test_with_a_stop_command_a_stranger_on_the_port_still_gets_nothing(standin, tmp_path):
+    stranger = StandIn(tmp_path / "stranger")
+    config = study_of(
+        standin, "slow_start", execution={"stop_command": ["true"]}, timeouts={"startup": 4}
+    )
+    with rig(config) as r, ThreadPoolExecutor() as pool:
+        launch = pool.submit(failure_of, r.engine.launch, BASELINE, 0)
+        port = standin.wait_for("launch")["port"]
+        with stranger.serve("--port", str(port), "--served-model-name", str(standin.model)):
+            assert launch.result().kind is FailureKind.PORT_IN_USE
+            assert stranger.events("request") == []
+
+
+def test_a_silent_server_outside_the_wrappers_tree_is_known_by_its_arguments(standin, tmp_path):
+    """As in a container: the wrapper only has another program start the server."""
+    order, wrapper = tmp_path / "order", tmp_path / "wrapper"
+    os.mkfifo(order)
+    wrapper.write_text(
+        f'#!/bin/sh\ncase "$*" in *--port*) echo "$@" > {order}; exec sleep 900;; esac\n'
+        f'exec {standin.program} "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    daemon = ["sh", "-c", f"exec {standin.program} $(cat {order})"]
+    execution = {"vllm_command": [str(wrapper)], "stop_command": ["true"]}
+    with Process(daemon, os.environ, grace=0), rig(study_of(standin, execution=execution)) as r:
+        assert r.engine.launch(BASELINE, 0).kv_cache_tokens == 65536
