@@ -7,6 +7,7 @@ from optiserve.report import checks
 from optiserve.report.comparison import compare
 from optiserve.report.effects import LARGEST_NON_EFFECT, SettingEffect, setting_effects
 from optiserve.report.finding import Finding
+from optiserve.report.kernels import missing_kernels
 from optiserve.report.pressure import slack_limits
 from optiserve.report.walls import find_wall
 from optiserve.report.wording import count, listing
@@ -40,6 +41,7 @@ def diagnose(stored: StoredRun) -> list[Finding]:
         *findings,
         *checks.fp8_backend(stored),
         *checks.slow_client(stored),
+        *missing_kernels(stored.searched),
         *checks.damaged_files(stored),
     ]
 

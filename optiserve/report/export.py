@@ -10,6 +10,7 @@ from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import chosen_trial
 from optiserve.report.deployment import Deployment, Export
 from optiserve.report.formats import containers, hosted, native
+from optiserve.report.kernels import kernel_warnings
 from optiserve.report.wording import listing
 from optiserve.store.stored import StoredRun
 
@@ -71,5 +72,6 @@ def _cautions(stored: StoredRun, result: TrialResult) -> Iterator[str]:
         yield f"This is {result.trial}. The verdict: {verdict.summary}"
     if verdict and won:
         yield from (note for note in verdict.notes if note.startswith(ACCURACY_UNTESTED))
+    yield from kernel_warnings([result])
     if secrets := Deployment.of(stored, result).secrets:
         yield f"No secret is stored. Set {listing(secrets)} where the server starts."

@@ -6,7 +6,15 @@ from typing import Literal, TypeAlias
 Wall: TypeAlias = Literal["capacity", "latency", "compute", "neither", "unknown"]
 Effect: TypeAlias = Literal["mattered", "no_effect", "undecided"]
 Check: TypeAlias = Literal[
-    "prefix_cache", "eager", "fp8_backend", "unreached_limit", "range_edge", "client", "damaged"
+    "prefix_cache",
+    "eager",
+    "fp8_backend",
+    "unreached_limit",
+    "range_edge",
+    "client",
+    "kernels",
+    "damaged",
+    "missing",
 ]
 
 
