@@ -11,7 +11,8 @@ def command(deployment: Deployment) -> Export:
 
 def vllm_config(deployment: Deployment) -> Export:
     """The file holds no variables, so these and any secret stay on the command that reads it."""
-    entries: dict[str, FlagValue] = {"model": deployment.model}
+    signed = [deployment.model] if secrets_of(deployment.model) else []
+    entries: dict[str, FlagValue] = {} if signed else {"model": deployment.model}
     outside: list[str] = []
     for name, value in deployment.settings.items():
         words = render_flags({name: value}, deployment.flag_help)
@@ -19,9 +20,9 @@ def vllm_config(deployment: Deployment) -> Export:
             entries |= entry
         else:
             outside += words
-    start = deployment.shell_line(["serve", "--config", "FILE.yaml", *outside])
+    start = deployment.shell_line(["serve", *signed, "--config", "FILE.yaml", *outside])
     notices = []
-    if outside or deployment.env:
+    if signed or outside or deployment.env:
         notices.append(f"The file cannot hold everything. Start the server with: {start}")
     return Export(deployment.yaml_file([f"Start with: {start}"], entries), notices)
 
