@@ -120,6 +120,7 @@ def test_an_unfinished_one_goes_on_to_a_verdict(unpack, name, launches, how):
         ("interrupted-in-finalists", "finalists/after-0004/round-1/0000"),
     ],
 )
+@pytest.mark.slow
 def test_a_deleted_trial_is_named_and_no_other_is_launched_again(unpack, name, deleted):
     unpack(name)
     shutil.rmtree(LATEST / deleted)
@@ -131,6 +132,18 @@ def test_a_deleted_trial_is_named_and_no_other_is_launched_again(unpack, name, d
     assert before.items() < trial_files().items()
     assert folder / deleted / "trial.json" in trial_files()
     assert optiserve.load_run(folder).status == "completed"
+
+
+@pytest.mark.slow
+def test_more_trials_extend_one_with_fresh_finalists(unpack):
+    unpack("interrupted-in-finalists")
+    before, study = trial_files(), Path("chat.yaml")
+    study.write_text(study.read_text().replace("trials: 3", "trials: 4"))
+    with workers_in_process():
+        run = optiserve.run_study(study, resume=STUDY_FOLDER)
+    assert before.items() < trial_files().items()
+    assert (run.status, len(run.trials), len(run.finalists)) == ("completed", 5, 4)
+    assert len(list(run.folder.glob("finalists/after-0005/*/*/trial.json"))) == 4
 
 
 def test_reruns_outlive_a_trial_that_was_deleted_along_with_the_summary(unpack):

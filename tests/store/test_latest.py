@@ -48,7 +48,9 @@ def copied(original, study, link):
     return max(path.parent.glob("2*")).resolve()
 
 
-@pytest.mark.parametrize("link", ["followed", "absent", "dangling", "as-text"])
+@pytest.mark.parametrize(
+    "link", ["followed", "absent", "dangling", pytest.param("as-text", marks=pytest.mark.slow)]
+)
 def test_the_newest_run_is_read_and_goes_on(original, study, link):
     newest, watch = copied(original, study, link), Watch()
     names = [newest.parent, latest(study)]
@@ -69,6 +71,7 @@ def test_the_same_command_keeps_a_copy_and_says_where(original, study):
     assert any(str(copy) in notice for notice in watch.notices)
 
 
+@pytest.mark.slow
 def test_a_warm_start_learns_from_a_study_with_no_link(original, study, tmp_path):
     earlier = copied(original, study, "absent").parent
     warm = {"optimization": {"trials": 1, "warm_start": [str(earlier)]}}

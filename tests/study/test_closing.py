@@ -67,7 +67,11 @@ def assert_finished_with_no_launch(study, file):
 
 @pytest.mark.parametrize(
     ("name", "fault", "status"),
-    [("report.html", "full", 1), ("report.html", "ctrl-c", 130), ("result.json", "full", 1)],
+    [
+        ("report.html", "full", 1),
+        ("report.html", "ctrl-c", 130),
+        pytest.param("result.json", "full", 1, marks=pytest.mark.slow),
+    ],
 )
 def test_the_same_command_writes_what_is_left(study, tmp_path, name, fault, status):
     file = write_study(tmp_path, study)
@@ -81,6 +85,7 @@ def test_the_same_command_writes_what_is_left(study, tmp_path, name, fault, stat
     assert_finished_with_no_launch(study, file)
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_the_workers_end_loses_no_launch_and_a_later_study_is_new(study, tmp_path):
     @contextlib.contextmanager
     def slow_to_end(config, slots, factory, notify):
@@ -97,6 +102,7 @@ def test_ctrl_c_while_the_workers_end_loses_no_launch_and_a_later_study_is_new(s
     assert not has_verdict(study)
 
 
+@pytest.mark.slow
 def test_a_study_with_another_seed_gets_the_old_report_and_then_a_run_of_its_own(study, tmp_path):
     with fault_after_verdict(study, "report.html", "full"):
         assert command("study", write_study(tmp_path, study)).status == 1

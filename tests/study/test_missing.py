@@ -93,6 +93,7 @@ def test_export_and_rescoring_name_a_deleted_winner(whole, folder):
     assert len(read_run(folder.with_name("looser")).reruns) == len(whole.reruns)
 
 
+@pytest.mark.slow
 def test_the_reruns_of_a_shorter_search_never_stand_in(study):
     study = merged(study, {"optimization": {"sampler": "grid", "trials": 2}})
     short = run_here(study, new=True)

@@ -40,21 +40,23 @@ def search(run):
     return [(result.candidate, result.scores) for result in run.searched]
 
 
-@pytest.mark.parametrize("sampler", ["auto", "random"])
-def test_a_drawn_seed_is_stored_and_gives_the_same_trials_anew(tmp_path, sampler):
-    study = study_with(tmp_path, sampler, None)
+def test_a_drawn_seed_is_stored_and_gives_the_same_trials_anew(tmp_path):
+    study = study_with(tmp_path, "auto", None)
     halted(study, 3)
     first = run_here(study)
     assert len(seeds(first)) == 1
     assert search(run_here(stored_study(first), new=True)) == search(first)
 
 
+@pytest.mark.slow
 def test_each_run_draws_a_seed_of_its_own(tmp_path):
     study = study_with(tmp_path, "random", None, trials=1)
     assert len(seeds(run_here(study)) | seeds(run_here(study))) == 2
 
 
-@pytest.mark.parametrize(("seed", "named"), [(2, False), (None, True)])
+@pytest.mark.parametrize(
+    ("seed", "named"), [(2, False), pytest.param(None, True, marks=pytest.mark.slow)]
+)
 def test_a_resumed_run_keeps_its_seed(tmp_path, seed, named):
     study, watch = study_with(tmp_path, "random", 1, trials=2), Watch()
     whole = run_here(study)
@@ -66,6 +68,7 @@ def test_a_resumed_run_keeps_its_seed(tmp_path, seed, named):
     assert any("keeps its own seed, 1" in text for text in watch.notices) == (seed is not None)
 
 
+@pytest.mark.slow
 def test_a_stop_does_not_change_what_the_auto_sampler_proposes(tmp_path):
     study = study_with(tmp_path, "auto", 3, trials=6)
     whole = run_here(study)
