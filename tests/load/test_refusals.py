@@ -28,7 +28,7 @@ def test_a_long_prompt(either, standin):
 def test_no_chat_template(either, standin):
     options = {**workload(), "request_format": CHAT}
     message, _ = failure_of(either, standin, options, faults=f"refuse=400 {NO_TEMPLATE}")
-    assert f"{NO_TEMPLATE} Set server.chat-template" in message
+    assert f"400 Bad Request: {NO_TEMPLATE} Set server.chat-template" in message
 
 
 def test_a_servers_own_fault_is_quoted_without_its_secrets(either, standin):

@@ -52,7 +52,8 @@ async def _pass_on(tool: asyncio.StreamReader, to_tool: asyncio.StreamWriter, ur
         pieces = _read_body(server, headers)
         if int(status) >= 400:
             text = b"".join([piece async for piece in pieces]).decode(errors="replace")
-            line = f"{version} {refusal(int(status), reason, text)}"
+            # The tool records what follows the status, so that is given twice.
+            line = f"{version} {status} {refusal(int(status), reason, text)}"
         elif request:
             pieces = _with_every_token(pieces, request)
         to_tool.write(_head(line, headers, "transfer-encoding: chunked"))
