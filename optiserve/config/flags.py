@@ -14,7 +14,7 @@ from optiserve.records.errors import InputError
 __all__ = ["FlagHelp", "check_flags", "gpu_counts", "gpus_needed", "render_flags", "serve_command"]
 
 # What the help would say, for a command that is rendered where there is no vLLM to ask.
-_NO_NEGATIVE = {"disable-log-stats", "disable-log-requests", "aggregate-engine-logging"}
+_NO_NEGATIVE = {"disable-log-stats", "aggregate-engine-logging"}
 _NO_NEGATIVE |= {"headless", "grpc", "data-parallel-multi-port-external-lb"}
 _NAMED_DISABLE = {
     *("disable-cascade-attn", "disable-chunked-mm-input", "disable-custom-all-reduce"),
@@ -54,7 +54,7 @@ def meaning(name: str, value: FlagValue, help: FlagHelp) -> tuple[Flag, FlagValu
     if flag is None or not isinstance(value, bool):
         return None
     # A study written when this was a flag of its own means by false only to leave it out.
-    if name in _NO_NEGATIVE and not value and not flag.inverse:
+    if name == "disable-log-requests" and not value and not flag.inverse:
         return None
     return flag, not value
 

@@ -82,7 +82,10 @@ def test_the_vllm_config_leaves_the_key_to_the_command(awkward):
     exported = export_trial(awkward, "vllm-config")
     # vLLM's reader would pass a list as separate words, and this flag takes JSON.
     as_json = {"allowed-origins": '["a", "b"]'}
-    assert yaml.safe_load(exported.text) == {"model": "Qwen/Qwen3-8B", **SETTINGS, **as_json}
+    expected = {"model": "Qwen/Qwen3-8B", **SETTINGS, **as_json}
+    # It would also pass over an entry that is false.
+    expected["no-enable-prefix-caching"] = not expected.pop("enable-prefix-caching")
+    assert yaml.safe_load(exported.text) == expected
     assert exported.notices[-1].endswith('vllm serve --config FILE.yaml --api-key "${API_KEY:?}"')
 
 

@@ -36,7 +36,8 @@ def _entry(value: FlagValue, words: list[str]) -> dict[str, FlagValue] | None:
     if "=" in flag or any(word.startswith("-") for word in rest):
         return None
     if not rest:
-        return {name.removeprefix("no-"): not name.startswith("no-")}
+        # `vllm serve` passes over an entry that is false, so off is written as `no-NAME: true`.
+        return {name: True}
     if isinstance(value, list) and rest != [str(item) for item in value]:
         return {name: list(rest) if len(rest) > 1 else rest[0]}
     return {name: rest[0] if isinstance(value, bool) else value}
