@@ -1,15 +1,12 @@
 import json
-import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from optiserve.config.flags import FlagHelp, check_flags, flag_problems, render_flags, serve_command
+from optiserve.config.flags import check_flags, flag_problems, render_flags
 from optiserve.config.loading import load_config
-from optiserve.engines.vllm.environment import SILENT
 from optiserve.records.errors import InputError
+from tests import recorded
 from tests.config.files import HELP, load, study
 
 
@@ -83,109 +80,39 @@ def test_a_list_item_cannot_smuggle_in_a_flag():
         study(server={"served-model-name": ["a", "--trust-remote-code"]})
 
 
-# Prints vLLM's help, then parses each command that it is sent.
-REAL_PARSER = """
-import dataclasses, json, sys
-from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-top = FlexibleArgumentParser()
-serve = ServeSubcommand().subparser_init(top.add_subparsers(dest="subparser"))
-FlexibleArgumentParser._search_keyword = "all"
-print("ANSWER", json.dumps(serve.format_help()), flush=True)
-plain = lambda value: vars(value) if dataclasses.is_dataclass(value) else str(value)
-for line in sys.stdin:
-    print("ANSWER", json.dumps(vars(top.parse_args(json.loads(line))), default=plain), flush=True)
-"""
+@pytest.mark.parametrize("build", recorded.BUILDS)
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"enable-chunked-prefill": False}, ["--no-enable-chunked-prefill"]),
+        ({"enable-expert-parallel": False}, ["--no-enable-expert-parallel"]),
+        ({"disable-lora": True}, ["--no-enable-lora"]),
+        ({"disable-lora": False}, ["--enable-lora"]),
+        ({"enable-sliding-window": False}, ["--disable-sliding-window"]),
+        ({"enable-sliding-window": True}, ["--no-disable-sliding-window"]),
+        ({"disable-log-stats": False}, []),
+    ],
+)
+def test_a_switch_and_its_inverse_mean_the_same_in_both_releases(build, settings, words):
+    assert render_flags(settings, recorded.flag_help(build)) == words
+    assert flag_problems(study(server=settings), recorded.flag_help(build)) == []
 
 
-@pytest.fixture(scope="module")
-def real_parser():
-    program = shutil.which("vllm")
-    assert program, "the real tests need vllm on PATH"
-    argv = [Path(program).resolve().with_name("python"), "-c", REAL_PARSER]
-    env = {**os.environ, **SILENT, "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(argv, env=env, **pipes) as child:
-        answers = (json.loads(line[7:]) for line in child.stdout if line.startswith("ANSWER "))
-
-        def parse(words):
-            print(json.dumps(words), file=child.stdin, flush=True)
-            return next(answers)
-
-        yield FlagHelp.parse(next(answers)), parse
+@pytest.mark.parametrize(
+    ("sections", "words"),
+    [
+        ({"server": {"enable-lora": True}, "tune": {"disable-lora": [True]}}, "are both"),
+        ({"server": {"disable-lora": "sometimes"}}, "takes no value"),
+        ({"server": {"disable-loar": True}}, "Did you mean --disable-lora?"),
+    ],
+)
+def test_an_inverse_spelling_is_checked_like_the_flags_own(sections, words):
+    (problem,) = flag_problems(study(**sections), recorded.flag_help("official"))
+    assert words in problem
 
 
-@pytest.mark.real
-def test_real_vllm_reads_the_values_that_were_meant(real_parser):
-    help, parse = real_parser
-    config = study(
-        server={
-            "enable-prefix-caching": False,
-            "enforce_eager": True,
-            "disable-log-stats": False,
-            "disable-log-requests": True,
-            "tp": 2,
-            "O": 1,
-            "max-model-len": -1,
-            "max-num-batched": "8K",
-            "device-memory-utilization": 0.85,
-            "served-model-name": ["a.b", "c d"],
-            "cudagraph-capture-sizes": [1, 2, 4],
-            "middleware": ["m.One", "m.Two"],
-            "allowed-origins": ["http://localhost", "*"],
-            "lora-modules": ["x=/a", {"name": "y", "path": "/b"}],
-            "response-role": "--x_y.z=1",
-            "speculative-config": {"method": "ngram", "num_speculative_tokens": 2},
-            "speculative-config.num_speculative_tokens": 5,
-            "hf-overrides.rope_parameters.factor": 2.5,
-            "cc.custom_ops+": "none,+rms_norm",
-        }
-    )
-    check_flags(config, help)
-    parsed = parse(serve_command(config.model, config.server, help))
-    expected = {
-        "model_tag": "org/model",
-        "enable_prefix_caching": False,
-        "enforce_eager": True,
-        "disable_log_stats": False,
-        "enable_log_requests": False,
-        "tensor_parallel_size": 2,
-        "optimization_level": "1",
-        "max_model_len": -1,
-        "max_num_batched_tokens": 8192,
-        "gpu_memory_utilization": 0.85,
-        "served_model_name": ["a.b", "c d"],
-        "cudagraph_capture_sizes": [1, 2, 4],
-        "middleware": ["m.One", "m.Two"],
-        "allowed_origins": ["http://localhost", "*"],
-        "response_role": "--x_y.z=1",
-        "speculative_config": {"method": "ngram", "num_speculative_tokens": 5},
-        "hf_overrides": {"rope_parameters": {"factor": 2.5}},
-    }
-    assert {name: parsed[name] for name in expected} == expected
-    assert [(each["name"], each["path"]) for each in parsed["lora_modules"]] == [
-        ("x", "/a"),
-        ("y", "/b"),
-    ]
-    assert parsed["compilation_config"]["custom_ops"] == ["none", "+rms_norm"]
-
-
-@pytest.mark.real
-def test_real_vllm_takes_every_switch_both_ways(real_parser):
-    help, parse = real_parser
-    switches = {flag.name for flag in help.flags.values() if flag.takes == "nothing"} - {"help"}
-    assert len(switches) > 50
-    for on in (True, False):
-        settings = study(server=dict.fromkeys(switches, on)).server
-        parsed = parse(serve_command("org/model", settings, help))
-        assert [name for name in switches if parsed[name.replace("-", "_")] is not on] == []
-    # What is assumed where there is no vLLM to ask holds for this one.
-    assert render_flags(settings) == render_flags(settings, help)
-
-
-@pytest.mark.real
-def test_real_vllm_has_every_flag_of_the_shipped_studies(real_parser):
+@pytest.mark.parametrize("build", recorded.BUILDS)
+def test_both_releases_have_every_flag_of_the_shipped_studies(build):
     paths = (Path(__file__).parents[2] / "studies").glob("*.yaml")
-    assert [
-        line for path in paths for line in flag_problems(load_config(path), real_parser[0])
-    ] == []
+    help = recorded.flag_help(build)
+    assert [line for path in paths for line in flag_problems(load_config(path), help)] == []

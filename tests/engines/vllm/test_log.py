@@ -1,10 +1,11 @@
-"""Logs in the forms that vLLM's source gives them."""
+"""Logs and metrics that real vLLM printed, and lines in the forms that it prints on a GPU."""
 
 import pytest
 
 from optiserve.engines.vllm.client import parse_state
 from optiserve.engines.vllm.log import ServerLog
 from optiserve.records.failure import FailureKind
+from tests import recorded
 
 INFO = "\x1b[0;36m(EngineCore_DP0 pid=71)\x1b[0;0m INFO 12-01 10:00:00 [worker.py:1] "
 ERROR = "(Worker_TP1 pid=72) ERROR 12-01 10:00:01 [core.py:2] "
@@ -18,6 +19,87 @@ def read(*lines):
     for line in lines:
         log.read(line)
     return log
+
+
+@pytest.mark.parametrize(
+    ("build", "name", "context"),
+    [("official", "tuned", 40960), ("official", "data-parallel", 40960), ("cpu", "tuned", 1024)],
+)
+def test_a_real_servers_log_and_metrics_tell_the_same(build, name, context):
+    text = recorded.text(build, f"{name}.log")
+    log, state = read(text), parse_state(recorded.text(build, f"{name}.metrics"))
+    assert log.figures["kv_cache_tokens"] == int(state.cache_config["kv_cache_size_tokens"])
+    assert (log.figures["max_model_len"], log.listening) == (context, True)
+    assert log.figures["kv_cache_gib"] > 0
+    assert (state.in_flight, state.preemptions, state.tokens) == (0, 0, 4 + 4)
+    assert read(*text.split("\n")).figures == log.figures
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "quote"),
+    [
+        ("no-memory", FailureKind.OUT_OF_MEMORY, "To serve at least one request"),
+        ("small-budget", FailureKind.INVALID_ARGUMENT, "max_num_batched_tokens (256)"),
+        ("bad-choice", FailureKind.INVALID_ARGUMENT, "invalid choice: 'float12'"),
+    ],
+)
+def test_the_cause_of_a_real_death_is_quoted(name, kind, quote):
+    failure = read(*recorded.text("official", f"{name}.log").split("\n")).failure(1)
+    assert failure.kind is kind
+    assert quote in failure.message
+
+
+def test_an_optional_import_that_failed_is_not_the_cause_of_a_later_death():
+    lines = recorded.text("official", "tuned.log").split("\n")
+    assert "ModuleNotFoundError: No module named 'torchcodec'" in lines
+    failure = read(*lines, ERROR + "AssertionError").failure(1)
+    assert (failure.kind, failure.message) == (FailureKind.CRASHED, "AssertionError")
+
+
+def test_only_warnings_that_a_kernel_library_is_off_are_kept():
+    assert read(recorded.text("official", "tuned.log")).kernel_warnings == []
+    off = recorded.text("official", "kernels-off.log")
+    assert [line.split()[0] for line in read(off, off).kernel_warnings] == [
+        "FlashInfer",
+        "DeepGEMM",
+    ]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["gpu:71:71 [0] misc/shmutils.cc:87 NCCL WARN Error: failed to extend /dev/shm/nccl-x"],
+        [
+            ERROR + "torch.distributed.DistBackendError: NCCL error: unhandled system error",
+            ERROR + "Error while creating shared memory segment /dev/shm/nccl-x, error: "
+            "Cannot allocate memory (12)",
+        ],
+        [ERROR + "RuntimeError: Insufficient space in /dev/shm for the queue: 160 MiB required"],
+        [ERROR + "torch._inductor.exc.InductorError: InvalidCxxCompiler: No working C++ compiler"],
+        ["/tmp/a/cuda_utils.c:5:10: fatal error: Python.h: No such file or directory"],
+        [ERROR + "FileNotFoundError: [Errno 2] No such file or directory: 'ninja'"],
+        [ERROR + "RuntimeError: Could not find nvcc and default cuda_home doesn't exist"],
+        [
+            ERROR
+            + "RuntimeError: Error 804: forward compatibility was attempted on non supported HW"
+        ],
+        ["ImportError: libcuda.so.1: cannot open shared object file: No such file or directory"],
+    ],
+)
+def test_what_a_machine_lacks_is_blamed_on_it_for_good(lines):
+    failure = read(*lines, ERROR + "subprocess.CalledProcessError: status 1", CLOSING).failure(1)
+    assert failure.kind is FailureKind.BROKEN_MACHINE
+    assert failure.lasting
+    assert failure.remedy in str(failure)
+
+
+@pytest.mark.parametrize("before", [0, 30_000])
+def test_a_cause_is_found_before_and_after_a_flood_of_other_errors(before):
+    noise = ERROR + "vllm.v1.engine.exceptions.EngineDeadError: see above\n"
+    log = read(noise * before, ERROR + "torch.OutOfMemoryError: CUDA out of memory.")
+    for _ in range(0 if before else 30):
+        log.read(noise * 1000)
+    assert log.failure(1).kind is FailureKind.OUT_OF_MEMORY
 
 
 def test_the_final_cache_size_and_the_backend_table_are_read():
