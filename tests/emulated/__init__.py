@@ -13,9 +13,9 @@ NVIDIA's management library shows the same cards to the real `pynvml`.
 In a test, `machine.environment(folder, card, count)` gives the variables of such a machine.
 `card` is a module of `cards/`, or the dotted name of any module that has a `CARD`.
 
-The machine is offline, and its Hub cache holds `Qwen/Qwen3-8B` with that model's dimensions, a
-small tokenizer and no weights. Any other model is a folder with a `config.json` and a tokenizer of
-20,000 tokens or more.
+The machine is offline, and its Hub cache holds `Qwen/Qwen3-8B` and `Qwen/Qwen3-4B`, each with its
+dimensions, a small tokenizer and no weights. Any other model is a folder with a `config.json` and
+a tokenizer of 20,000 tokens or more.
 
 Not emulated: the meaning of tokens, log-probabilities, speculation, LoRA, sliding-window and
 hybrid attention, and worker processes (one engine process stands for all of its GPUs). Nothing

@@ -38,6 +38,7 @@ QWEN3_8B = {
     "max_position_embeddings": 40_960,
     "tie_word_embeddings": False,
 }
+QWEN3_4B = {**QWEN3_8B, "hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
 
 
 def install_vllm():
@@ -65,14 +66,14 @@ def build_driver():
     subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-o", library, source], check=True)
 
 
-def cache_model():
+def cache_model(model, config):
     """A snapshot as the Hub's client leaves one, whose weights are an empty file."""
-    repository, commit = INSTALLATION / "hub" / f"models--{MODEL.replace('/', '--')}", "0" * 40
+    repository, commit = INSTALLATION / "hub" / f"models--{model.replace('/', '--')}", "0" * 40
     snapshot = repository / "snapshots" / commit
     snapshot.mkdir(parents=True, exist_ok=True)
     (repository / "refs").mkdir(exist_ok=True)
     (repository / "refs" / "main").write_text(commit)
-    (snapshot / "config.json").write_text(json.dumps(QWEN3_8B))
+    (snapshot / "config.json").write_text(json.dumps(config))
     (snapshot / "model.safetensors").touch()
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(TOKENIZER_OF, name), snapshot / name)
@@ -82,4 +83,5 @@ if __name__ == "__main__":
     print(f"Installing {OFFICIAL} and the emulated GPU into {INSTALLATION.name}")
     install_vllm()
     build_driver()
-    cache_model()
+    cache_model(MODEL, QWEN3_8B)
+    cache_model("Qwen/Qwen3-4B", QWEN3_4B)

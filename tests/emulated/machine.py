@@ -24,6 +24,9 @@ def environment(folder, card="h100", count=1):
     if not (programs / "vllm").is_symlink():
         (programs / "vllm").symlink_to(VLLM)
     found = load_card(card)
+    listing = "".join(f"GPU {index}: {found.name}\\n" for index in range(count))
+    (programs / "nvidia-smi").write_text(f'#!/bin/sh\n[ "$1" = -L ] && printf "{listing}"\n')
+    (programs / "nvidia-smi").chmod(0o755)
     inherited = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
     return inherited | {
         "PATH": _before("PATH", programs, Path(sys.executable).parent),

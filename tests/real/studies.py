@@ -29,10 +29,10 @@ def real_study(folder, **sections):
     return merged(base, sections)
 
 
-def run_real(folder, study, timeout=1500):
+def run_real(folder, study, timeout=1500, env=None):
     """Through the command line, as a user would."""
     Path(folder).mkdir(exist_ok=True)
-    done = run_program("study", write_study(folder, study), timeout=timeout)
+    done = run_program("study", write_study(folder, study), timeout=timeout, env=env)
     print(done.stderr, done.stdout)
     assert done.returncode == 0
     return read_run(latest(study))

@@ -2,18 +2,14 @@
 
 import os
 import shlex
-import socket
-import time
 
-import httpx
 import pytest
 from huggingface_hub import snapshot_download
 
-from optiserve.engines.vllm.environment import SILENT
-from optiserve.load.process import Process
 from optiserve.measure.quality import check_output
 from optiserve.store.stored import read_run
 from tests.network_trace import outside, traced_addresses
+from tests.real.servers import serving
 from tests.real.studies import MODEL, real_study, run_real
 from tests.studies import latest, optiserve, result_of, run_program, write_study
 
@@ -30,26 +26,6 @@ def test_a_study_on_real_vllm_reaches_only_loopback(tmp_path):
     print({address: len(calls) for address, calls in addresses.items()})
     assert result_of(study)["trials"][0]["state"] == "complete"
     assert outside(addresses) == {}
-
-
-@pytest.mark.timeout(3600)
-def test_four_lines_and_a_budget_reach_a_verdict_in_time(tmp_path):
-    """Every other key is at its default: compiled servers, a capacity search, fresh reruns."""
-    study = {
-        "server": {"model": MODEL},
-        "workload": {"prompt_tokens": 8, "output_tokens": 2},
-        "slo": {"ttft": "2s", "tpot": "1s"},
-        "tune": "auto",
-        "optimization": {"budget": "45m"},
-    }
-    done = run_program("study", write_study(tmp_path, study), cwd=tmp_path, timeout=3500)
-    print(done.stderr, done.stdout)
-    assert done.returncode == 0
-    run = read_run(tmp_path / "runs" / "study" / "latest")
-    assert run.baseline.capacity
-    assert run.state.seconds <= 45 * 60
-    assert {rerun.trial.is_baseline for rerun in run.reruns} == {True, False}
-    assert run.state.verdict.gain_interval is not None
 
 
 def test_a_found_capacity_holds_at_085_times_and_not_at_15_times(tmp_path):
@@ -112,23 +88,12 @@ def test_the_output_check_passes_the_same_weights_and_fails_random_ones(checked)
 def test_an_export_starts_a_server_with_its_trials_settings(checked, form, tmp_path):
     done = run_program("export", checked.layout.folder, "--format", form, "--trial", 1)
     assert done.returncode == 0, done.stderr
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     line = done.stdout.strip()
     if form == "vllm-config":
         path = tmp_path / "vllm.yaml"
         path.write_text(done.stdout)
         line = f"VLLM_CPU_KVCACHE_SPACE=1 vllm serve --config {shlex.quote(str(path))}"
-    loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-    command = ["sh", "-c", f"{line} --host 127.0.0.1 --port {port}"]
-    log = []
-    with Process(command, {**os.environ, **SILENT, **loopback}, log.append) as server:
-        while True:
-            assert server.poll() is None, server.tail()
-            try:
-                models = httpx.get(f"http://127.0.0.1:{port}/v1/models", trust_env=False).json()
-                break
-            except httpx.TransportError:
-                time.sleep(1)
+    with serving(line, {**os.environ, "HF_HUB_OFFLINE": "1"}) as server:
+        models = server.http.get("/v1/models").json()
     assert models["data"][0]["max_model_len"] == 512
-    assert any("'load_format': 'safetensors'" in entry for entry in log)
+    assert any("'load_format': 'safetensors'" in entry for entry in server.log)

@@ -1,0 +1,74 @@
+"""Checks on official vLLM and the emulated H100 that take minutes, on an idle machine."""
+
+import re
+
+import pytest
+import yaml
+
+from optiserve.store.stored import read_run
+from tests.emulated import machine
+from tests.network_trace import outside, traced_addresses
+from tests.real.servers import serving
+from tests.real.test_emulated import emulated_study
+from tests.studies import ROOT, optiserve, result_of, run_program, write_study
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
+
+BUDGET_MINUTES = 40
+"""Enough for the baseline and a few trials. With reruns of a finalist it would take 100."""
+
+
+@pytest.mark.parametrize("generator", ["guidellm", "vllm"])
+def test_the_readmes_four_lines_and_a_budget_reach_a_verdict(tmp_path, generator):
+    """Every other key is at its default: a proposed space, and a capacity search for each launch."""
+    four_lines = re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    study = yaml.safe_load(four_lines) | {"optimization": {"budget": f"{BUDGET_MINUTES}m"}}
+    study["benchmark"] = {"engine": generator}
+    h100 = machine.environment(tmp_path / "machine")
+    done = run_program("study", write_study(tmp_path, study), cwd=tmp_path, env=h100, timeout=3000)
+    print(done.stderr, done.stdout)
+    assert done.returncode == 0
+    run = read_run(tmp_path / "runs" / "study")
+    assert run.baseline.capacity
+    assert run.state.seconds <= BUDGET_MINUTES * 60
+    tuned = [result for result in run.searched if result.candidate.params and result.scores]
+    assert tuned
+    assert run.state.verdict.winner is not None
+
+    # The winner may be the baseline, which sets nothing, so the best tuned trial is started too.
+    numbers = {run.state.verdict.winner, max(tuned, key=lambda result: max(result.scores)).number}
+    for result in (result for result in run.searched if result.number in numbers):
+        line = run_program("export", run.layout.folder, "--trial", result.number).stdout.strip()
+        with serving(line, {**h100, "VLLM_SERVER_DEV_MODE": "1"}) as server:
+            config = server.config()
+        reported = {**config, **config["scheduler_config"], **config["cache_config"]}
+        settings = result.candidate.params
+        print(line)
+        assert {flag: reported[flag.replace("-", "_")] for flag in settings} == settings
+        assert reported["kv_cache_size_tokens"] == result.server.kv_cache_tokens
+
+
+def test_a_flag_that_a_wrapper_loses_stops_the_study(tmp_path, h100s):
+    wrapper = tmp_path / "wrapper"
+    wrapper.write_text('#!/bin/sh\nexec vllm $(echo "$@" | sed s/--no-async-scheduling//)\n')
+    wrapper.chmod(0o755)
+    study = emulated_study(
+        tmp_path,
+        server={"async-scheduling": False},
+        execution={"vllm_command": [str(wrapper)]},
+        logging={"level": "warning"},
+    )
+    done = run_program("study", write_study(tmp_path, study), env=h100s)
+    assert done.returncode == 1
+    assert "--async-scheduling was set to false, but the server reports true" in done.stderr
+
+
+def test_a_study_on_official_vllm_reaches_only_loopback(tmp_path, h100s, monkeypatch):
+    for name, value in h100s.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("PIP_DISABLE_PIP_VERSION_CHECK", raising=False)
+    study = emulated_study(tmp_path, server={"data-parallel-size": 2})
+    addresses = traced_addresses(optiserve("study", write_study(tmp_path, study)), tmp_path, 900)
+    print({address: len(calls) for address, calls in addresses.items()})
+    assert result_of(study)["baseline"]["state"] == "complete"
+    assert outside(addresses) == {}
