@@ -1,12 +1,11 @@
-# `make study`: a real study that is small enough for two CPU cores, and runs on a GPU as it is.
+# `make study` where there is no GPU: a real study that is small enough for two CPU cores.
 server:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   max-model-len: 1024
   # Few CPUs compute bfloat16 natively, and compiling takes them minutes for every launch.
-  # On a GPU, remove both lines.
   dtype: float32
   enforce-eager: true
-  distributed-executor-backend: uni # one process fewer to start; already the default on one GPU
+  distributed-executor-backend: uni # one process fewer to start
 
 env:
   VLLM_CPU_KVCACHE_SPACE: 1 # GiB; the CPU build would take nearly all memory

@@ -8,9 +8,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` must work where the other tests could not even be imported."""
-    if config.option.markexpr == "gpu" and collection_path.suffix == ".py":
-        return "pytest.mark.gpu" not in collection_path.read_text() or None
-    return None
+    if config.option.markexpr != "gpu":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return all(b"pytest.mark.gpu" not in file.read_bytes() for file in files) or None
 
 
 @pytest.fixture(scope="session", autouse=True)
