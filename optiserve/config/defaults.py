@@ -209,6 +209,9 @@ def _earlier_run(draft: Draft, written: object) -> Path:
     # `latest` is followed now: once the new run begins, it would point at that one.
     if found := existing(written, draft.base, Path.cwd()):
         return found.resolve()
+    path = Path(str(written))
+    if path.name == "latest" and (found := existing(str(path.parent), draft.base, Path.cwd())):
+        return found.resolve()  # A study's folder stands for its newest run, link or no link.
     raise Problem(f"{absolute(written, Path.cwd())} does not exist. Name an earlier run's folder.")
 
 
