@@ -20,7 +20,7 @@ BUDGET_MINUTES = 40
 
 @pytest.mark.parametrize("generator", ["guidellm", "vllm"])
 def test_the_readmes_four_lines_and_a_budget_reach_a_verdict(tmp_path, generator):
-    """Every other key is at its default: a proposed space, and a capacity search for each launch."""
+    """Every other key is at its default: a proposed space, and a capacity search."""
     four_lines = re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     study = yaml.safe_load(four_lines) | {"optimization": {"budget": f"{BUDGET_MINUTES}m"}}
     study["benchmark"] = {"engine": generator}

@@ -19,7 +19,7 @@ TEXTS = """attention-backend chat-template compilation-config cpu-offload-gb
     distributed-executor-backend download-dir dtype generation-config gpu-memory-utilization
     hf-overrides hf-token host kv-cache-dtype load-format model optimization-level
     performance-mode quantization revision scheduling-policy speculative-config tokenizer
-    tokenizer-revision uvicorn-log-level"""
+    tokenizer-mode tokenizer-revision uvicorn-log-level"""
 SHORT = {
     "compilation-config": "-cc",
     "data-parallel-size": "-dp",

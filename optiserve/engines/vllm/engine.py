@@ -119,9 +119,7 @@ class VllmEngine:
             self._generator.warm()
             launch, warnings = self._plan(candidate)
             command = self._redactor.argv(launch.argv)
-            # A launch that fails returns no facts, and its command is the one most wanted.
-            self._log(f"optiserve: launching {shlex.join(command)}")
-            server, seconds = self._start(launch)
+            server, seconds = self._start(launch, command)
             self._check_applied(server)
             self._emit(Progress("warming up"))
             server.warm_up()
@@ -229,7 +227,7 @@ class VllmEngine:
         if self._machine is not None:
             self._generator.close()
 
-    def _start(self, launch: Launch) -> tuple[Server, float]:
+    def _start(self, launch: Launch, shown: Sequence[str]) -> tuple[Server, float]:
         """The ready server, and the seconds that it took once it was its turn to start."""
 
         def wait() -> None:
@@ -239,6 +237,8 @@ class VllmEngine:
         installation = [self._config.model, self._vllm.command, self._vllm.version]
         with turn_to_compile(installation, launch.settings, launch.environment, wait):
             self._emit(Progress("launching"))
+            # A launch that fails returns no facts, and its command is the one most wanted.
+            self._log(f"optiserve: launching {shlex.join(shown)}")
             with self._starting:
                 self._refuse_if_stopped()
                 server = self._server = Server(
