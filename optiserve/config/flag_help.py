@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -49,6 +49,16 @@ class FlagHelp:
             )
             flags |= dict.fromkeys(sorted(spellings - negations), flag)
         return cls(flags)
+
+    def with_inverses_apart(self) -> "FlagHelp":
+        """A stored help as it is read today. Format 1 at first kept an inverse as an alias."""
+        paired = {
+            flag: replace(flag, negative=True, inverse=spelling)
+            for spelling, flag in self.flags.items()
+            if spelling == inverse_name(flag.name)
+        }
+        kept = {s: flag for s, flag in self.flags.items() if s != inverse_name(flag.name)}
+        return FlagHelp({spelling: paired.get(flag, flag) for spelling, flag in kept.items()})
 
     def find(self, name: str) -> Flag | None:
         """The flag that `name` spells, or that it alone is the beginning of."""

@@ -12,6 +12,7 @@ from optiserve.report.pressure import pressure_on, slack_limits
 from optiserve.report.wording import count, listing
 from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun
+from optiserve.store.unsent import unsent_switches
 
 _STRAY_HITS = 0.1
 """A chat template and chance give a few hits even to prompts that share nothing."""
@@ -149,6 +150,12 @@ def slow_client(stored: StoredRun) -> Iterator[Finding]:
             f"In {affected} of {count(len(launches), 'launch')}: {cause.rstrip('.')}.",
             remedy or "Give the client more cores, or lower the load.",
         )
+
+
+def lost_switches(stored: StoredRun) -> Iterator[Finding]:
+    if unsent := unsent_switches(stored, (*stored.searched, *stored.reruns)):
+        title = "Some servers did not get all of their settings"
+        yield Finding("unsent", title, unsent, "Run the study again with --new.")
 
 
 def damaged_files(stored: StoredRun) -> Iterator[Finding]:

@@ -42,6 +42,7 @@ def diagnose(stored: StoredRun) -> list[Finding]:
         *checks.fp8_backend(stored),
         *checks.slow_client(stored),
         *missing_kernels(stored.searched),
+        *checks.lost_switches(stored),
         *checks.damaged_files(stored),
     ]
 

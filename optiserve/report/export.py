@@ -13,6 +13,7 @@ from optiserve.report.formats import containers, hosted, native
 from optiserve.report.kernels import kernel_warnings
 from optiserve.report.wording import listing
 from optiserve.store.stored import StoredRun
+from optiserve.store.unsent import unsent_switches
 
 FORMATS: dict[str, Callable[[Deployment], Export]] = {
     "command": native.command,
@@ -73,5 +74,7 @@ def _cautions(stored: StoredRun, result: TrialResult) -> Iterator[str]:
     if verdict and won:
         yield from (note for note in verdict.notes if note.startswith(ACCURACY_UNTESTED))
     yield from kernel_warnings([result])
+    if unsent := unsent_switches(stored, [result]):
+        yield f"{unsent} Run the study again with --new."
     if secrets := Deployment.of(stored, result).secrets:
         yield f"No secret is stored. Set {listing(secrets)} where the server starts."

@@ -13,6 +13,7 @@ Check: TypeAlias = Literal[
     "range_edge",
     "client",
     "kernels",
+    "unsent",
     "damaged",
     "missing",
 ]

@@ -39,9 +39,9 @@ class StoredRun:
 
     @cached_property
     def flag_help(self) -> FlagHelp | None:
-        """The flags of the vLLM that was measured, so that commands come out as they ran."""
+        """The flags of the vLLM that was measured, so that commands are spelt as it takes them."""
         path = self.layout.vllm_flags
-        return read_record(path, FlagHelp) if path.exists() else None
+        return read_record(path, FlagHelp).with_inverses_apart() if path.exists() else None
 
     @property
     def baseline(self) -> TrialResult | None:

@@ -1,13 +1,15 @@
 """What a study makes of a server that is not as it was asked to be, or of a broken machine."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from optiserve.records.errors import OptiserveError
+from optiserve.report.diagnosis import diagnose
 from optiserve.store.stored import read_run
 from tests import recorded
-from tests.report.runs import command
+from tests.report.runs import command, rewrite
 from tests.studies import latest, result_of, run_here, standin_study
 
 ONE_TRIAL = {"max-num-seqs": {"values": [8]}}
@@ -101,3 +103,22 @@ def test_kernels_that_are_off_are_named_in_the_result_the_report_and_the_export(
     command("report", latest(study))
     page = read_run(latest(study)).layout.report.read_text()
     assert "vLLM ran without some of its kernels</" in page
+
+
+def test_a_run_whose_servers_never_got_a_switch_says_so_and_exports_it(tmp_path, standin):
+    """It is rewritten into what format 1 first stored for vLLM 0.35."""
+    study = standin_study(tmp_path, standin, tune={"enable-prefix-caching": [False]})
+    run = run_here(study)
+    assert "unsent" not in [finding.kind for finding in diagnose(run)]
+
+    def without_flag(result):
+        words = [word for word in result.server.command if word != "--no-enable-prefix-caching"]
+        return replace(result, server=replace(result.server, command=words))
+
+    switch = {"name": "enable-prefix-caching", "takes": "nothing", "negative": False}
+    flags = {"enable-prefix-caching": switch, "disable-prefix-caching": switch}
+    run.layout.vllm_flags.write_text(json.dumps({"flags": flags}))
+    assert "unsent" in [finding.kind for finding in diagnose(rewrite(run, without_flag))]
+    exported = command("export", latest(study), "--trial", 1)
+    assert "--no-enable-prefix-caching" in exported.stdout
+    assert "without --no-enable-prefix-caching" in exported.stderr
