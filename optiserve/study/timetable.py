@@ -82,9 +82,10 @@ class Timetable:
         if self._validation is None or not self._whole_trials():
             return 0.0
         rerun = SAFETY * fmean(map(self._rerun, self._whole_trials()))
-        # With several workers, a finalist may need one more launch to warm its compile cache.
+        # On a cluster, a finalist that another node found needs a launch to warm its compile cache.
         starts = [result.server.seconds for result in self._whole_trials() if result.server]
-        warming = fmean(starts) if starts and self._workers > 1 else 0.0
+        spread = self._workers > 1 and self._config.execution.mode == "cluster"
+        warming = fmean(starts) if starts and spread else 0.0
         baseline = int(self._config.baseline.enabled)
         for finalists in range(self._validation.top_k, 0, -1):
             reserve = self._validation.rounds * (finalists + baseline) * rerun + finalists * warming

@@ -26,9 +26,14 @@ class Launch:
 
 
 class Script:
-    """`serve(launch)` gives a repeat's good requests or its level; `start(launch)` may raise."""
+    """`serve(launch)` gives a repeat's good requests or its level; `start(launch)` may raise.
 
-    def __init__(self, serve, start=lambda launch: LAUNCH_SECONDS, workers=None, **sections):
+    With `apart`, each worker is on a node of its own.
+    """
+
+    def __init__(
+        self, serve, start=lambda launch: LAUNCH_SECONDS, workers=None, apart=False, **sections
+    ):
         sections.setdefault("experiment", {"seed": 3})
         self.config = config_with(**sections)
         self.serve, self.start = serve, start
@@ -36,7 +41,10 @@ class Script:
         self.clock = VirtualClock()
         self.run = MemoryRun.of(self.config, seed=3)
         self.study = create_study(self.config, None, "scripted")
-        slots = [Slot(name, tuple(devices)) for name, devices in (workers or {"w": ""}).items()]
+        slots = [
+            Slot(name, tuple(devices), node=name if apart else "")
+            for name, devices in (workers or {"w": ""}).items()
+        ]
         self.workers = [LocalWorker(slot, lambda slot, *_: _Engine(self, slot)) for slot in slots]
 
     def play(self):

@@ -43,9 +43,11 @@ def test_baseline_first_and_alone_then_finalists_interleaved_on_one_worker():
     assert [result.neighbours for result in script.run.searched[:3]] == [0, 1, 1]
 
 
-@pytest.mark.parametrize(("eager", "unmeasured"), [(False, [2]), (True, [])])
-def test_a_finalist_from_another_worker_first_warms_the_compile_cache(eager, unmeasured):
-    script = Script(by_seats, workers=TWO, server={"enforce-eager": eager})
+@pytest.mark.parametrize(
+    ("apart", "eager", "unmeasured"), [(True, False, [2]), (True, True, []), (False, False, [])]
+)
+def test_a_finalist_from_another_node_first_warms_the_compile_cache(apart, eager, unmeasured):
+    script = Script(by_seats, workers=TWO, apart=apart, server={"enforce-eager": eager})
     script.play()
     assert [seats(launch) for launch in script.launches if not launch.seeds] == unmeasured
 
