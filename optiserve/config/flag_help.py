@@ -16,7 +16,7 @@ class Flag:
     inverse: str | None = None
     """`disable-x` for `enable-x` or the other way round, if the help lists that beside it."""
     default: str | None = None
-    """As the help prints it, if that is a single word or number."""
+    """As the help prints it, if that is a single word or number, or empty."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class FlagHelp:
             negations = spellings & {f"no-{name}", inverse_name(name)}
             value = forms[-1][2]
             choices = re.match(r"\{(.*?)\}", value)
-            default = re.search(r"\(default:\s+([\w.+-]+)\)\s*$", description)
+            default = re.search(r"\(default:\s+([\w.+-]*)\)\s*$", description)
             flag = Flag(
                 name=name,
                 takes=_takes(value),

@@ -60,11 +60,13 @@ Faults. STANDIN_FAULTS holds `NAME[=VALUE] [once] [if CONDITION [and CONDITION].
     hung_bench            `bench serve` and a child of it hang and ignore SIGTERM
     crashed_bench         `bench serve` exits 1
 
+STANDIN_SAYS names a file that it prints as it starts. STANDIN_SMALLEST_BLOCK raises the block size,
+as a hybrid model does.
 STANDIN_VERSION sets the version, and STANDIN_REMOVED_FLAGS (comma-separated) drops flags.
 
 The journal has one JSON line an event, each with `event`, `pid` and `time` (epoch seconds):
 
-    launch   argv, flags, devices, port, env (the VLLM_, CUDA_, OMP_ and STANDIN_ variables), cores
+    launch   argv, flags, devices, port, env (PATH; VLLM_, CUDA_, OMP_, STANDIN_ variables), cores
     engine   the engine child's pid, with `server`
     ready    port
     request  port, path, model, prompt, max_tokens, temperature, cached_tokens, load

@@ -34,7 +34,7 @@ class Server:
         self.names = [*flags.get("served-model-name", [self.model]), *adapters]
         self.keys = flags.get("api-key") or os.environ.get("VLLM_API_KEY", "").split()
         self.context = flags["max-model-len"] if flags.get("max-model-len", 0) > 0 else 8192
-        self.block = flags.get("block-size", 16)
+        self.block = max(flags.get("block-size", 16), int(os.getenv("STANDIN_SMALLEST_BLOCK", "1")))
         self.caching = flags.get("enable-prefix-caching", True)
         self.lossy = flags.get("kv-cache-dtype", "").startswith("fp8")
         self.kv_tokens = KV_TOKENS * (2 if self.lossy else 1)

@@ -17,7 +17,7 @@ from optiserve.config.fields import read_number
 from optiserve.config.flag_help import Flag, FlagHelp
 from optiserve.config.flags import meaning
 from optiserve.config.json_flags import merge_dotted
-from optiserve.config.secrets import is_secret
+from optiserve.config.secrets import REDACTED, is_secret
 from optiserve.records.candidate import FlagValue, Settings
 
 # Where vLLM keeps a flag's final value. All of the scheduler's are compared too. Flags that it
@@ -39,6 +39,8 @@ _UNCOMPARED = ("host", "port", "api-server-count")
 _SYNONYMS = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8", "fp8_ds_mla": "fp8"}
 _LEFT_TO_VLLM = ("auto", "none", -1)
 _UNREADABLE = object()
+# In a `repr`, quoted text or else an object that has no literal, such as `<Mode.A: 1>`.
+_TEXT_OR_OBJECT = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|<[^<>]*>""")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,13 @@ class Difference:
     reported: object
     overruled: bool
     """The parser read the value that was asked for, and vLLM then changed it."""
+
+    @property
+    def is_block_size_raised(self) -> bool:
+        """For a hybrid model, vLLM takes the block size as a floor."""
+        asked, reported = self.asked, self.reported
+        raised = isinstance(asked, int) and isinstance(reported, int) and reported > asked
+        return self.flag == "block-size" and self.overruled and raised
 
     def __str__(self) -> str:
         asked, reported = (json.dumps(each, default=str) for each in (self.asked, self.reported))
@@ -92,8 +101,9 @@ def differences(settings: Settings, help: FlagHelp, report: SelfReport) -> list[
 
 def _parsed(arguments: str | None) -> dict[str, object] | None:
     """The line is a Python dictionary's `repr`, in which only some values are literals."""
+    source = _TEXT_OR_OBJECT.sub(lambda found: found[1] or "...", arguments or "")
     try:
-        tree = ast.parse(re.sub(r"<[^<>]*>", "...", arguments or ""), mode="eval").body
+        tree = ast.parse(source, mode="eval").body
     except (SyntaxError, ValueError):
         return None
     if not isinstance(tree, ast.Dict):
@@ -135,25 +145,29 @@ def _resolved(report: SelfReport) -> dict[str, list[object]]:
     # A model with several kinds of layer reports the smallest of their blocks as its block size.
     if attention := sections["cache_config"].get("effective_attention_block_size"):
         values.setdefault("block_size", []).append(attention)
+    # Some models rewrite a cache in their own precision as `auto`.
+    if values.get("kv_cache_dtype") == ["auto"]:
+        values["kv_cache_dtype"] += ["bfloat16", "float16"]
     return values
 
 
 def _agrees(asked: object, reported: object) -> bool:
     """False only for values that are comparable and differ, since a difference ends the study."""
+    hidden = isinstance(reported, str) and (REDACTED in reported or reported == "***")
     asked, reported = _plain(asked), _plain(reported)
-    if reported is _UNREADABLE or asked in ("none", [], {}):
+    if hidden or reported is _UNREADABLE or asked in ("none", [], {}):
         return True
     if reported == "none":
         return asked == "auto"
     if isinstance(asked, dict) and isinstance(reported, dict):
         return all(_agrees(value, reported.get(key, _UNREADABLE)) for key, value in asked.items())
-    if isinstance(asked, list) and isinstance(reported, list):
-        return all(map(_agrees, asked, reported))
+    if isinstance(reported, list):
+        return all(map(_agrees, asked if isinstance(asked, list) else [asked], reported))
     if isinstance(asked, int | float) and isinstance(reported, int | float):
         return math.isclose(asked, reported)
     if isinstance(asked, str) and isinstance(reported, str):
-        # A wrapper may well give a path another name.
-        return asked == reported or "/" in asked + reported
+        # A wrapper may well give a path another name, and vLLM splits some text into a list.
+        return asked == reported or any(mark in asked + reported for mark in "/,[")
     return True
 
 

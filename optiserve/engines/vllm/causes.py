@@ -22,6 +22,10 @@ class Cause:
 
 _BROKEN = FailureKind.BROKEN_MACHINE
 _TOOLS = r"(gcc|g\+\+|cc|c\+\+|nvcc|ninja)"
+_INSTALL_TOOLS = (
+    "vLLM compiles kernels as it starts. Install a C and C++ compiler, Python's headers and, if "
+    "nvcc or ninja is named, the CUDA toolkit; or serve from vLLM's container image."
+)
 
 CAUSES = (
     Cause(FailureKind.PORT_IN_USE, r"address already in use|EADDRINUSE|port is already allocated"),
@@ -42,10 +46,9 @@ CAUSES = (
     Cause(
         _BROKEN,
         r"Failed to find C compiler|No working C\+\+ compiler|InvalidCxxCompiler"
-        rf"|Could not find nvcc|Python\.h: No such file|\b{_TOOLS}: (command )?not found"
+        r"|Could not find nvcc|Python\.h: No such file"
         rf"|No such file or directory: '(\S*/)?{_TOOLS}'|cannot find -lcuda",
-        "vLLM compiles kernels as it starts. Install a C and C++ compiler, Python's headers and, "
-        "if nvcc or ninja is named, the CUDA toolkit; or serve from vLLM's container image.",
+        _INSTALL_TOOLS,
         lasting=True,
     ),
     Cause(
@@ -81,7 +84,18 @@ CAUSES = (
         r"No space left on device|Disk quota exceeded|Read-only file system",
         "Free some space, or point VLLM_CACHE_ROOT, HF_HOME or TMPDIR at a disk that has it.",
     ),
+    Cause(
+        _BROKEN,
+        r"^PermissionError: \[Errno 13\]",
+        "Let this user read and write that path. For vLLM's cache, VLLM_CACHE_ROOT names another.",
+        lasting=True,
+    ),
     Cause(_BROKEN, r"Too many open files", "Raise the hard limit on open files (`ulimit -Hn`)."),
+    Cause(
+        _BROKEN,
+        r"can't start new thread|pthread_create failed|Thread creation failed",
+        "Raise the limit on processes (`ulimit -u`, or the container's).",
+    ),
     Cause(
         _BROKEN,
         r"No CUDA GPUs are available|ECC error|GPU is lost|fallen off the bus|NVLink error"
@@ -117,6 +131,8 @@ CAUSES = (
         r"not supported|does not support|unsupported|NotImplementedError"
         r"|is not valid for this configuration|only supported|No module named",
     ),
+    # A shell says this also when a library only looks for a tool, so other causes come first.
+    Cause(_BROKEN, rf"\b{_TOOLS}: (command )?not found", _INSTALL_TOOLS, lasting=True),
     Cause(FailureKind.CRASHED, r""),
 )
 """Of the causes that a log shows, the first wins. The last stands for any other exception."""

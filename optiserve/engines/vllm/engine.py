@@ -120,7 +120,7 @@ class VllmEngine:
             launch, warnings = self._plan(candidate)
             command = self._redactor.argv(launch.argv)
             server, seconds = self._start(launch, command)
-            self._check_applied(server)
+            warnings += self._check_applied(server)
             self._emit(Progress("warming up"))
             server.warm_up()
             facts = server.facts(seconds, command, warnings)
@@ -244,17 +244,22 @@ class VllmEngine:
                 server = self._server = Server(
                     launch, self._config.execution, self._redactor.text, self._log_lines
                 )
-            return server, server.wait_until_ready(self._config.timeouts.startup)
+            try:
+                return server, server.wait_until_ready(self._config.timeouts.startup)
+            except StepFailed:
+                server.stop()  # It may still be compiling, so it goes before its turn ends.
+                raise
 
-    def _check_applied(self, server: Server) -> None:
-        """Ends the study: every later trial with that flag would be ranked under a false name."""
+    def _check_applied(self, server: Server) -> list[str]:
+        """Return warnings, or end the study before it ranks a server under a false name."""
         found = differences(server.launch.settings, self._vllm.help, server.self_report())
-        if not found:
-            return
+        # A fixed floor does the same in every trial and in the export, so it misleads nobody.
+        if all(each.is_block_size_raised and each.flag not in self._config.tune for each in found):
+            return [f"{each}." for each in found]
         self.stop()
         remedy = (
             "The trial's server.log may say why. Remove that value from the study, or what vLLM "
-            "cannot combine it with."
+            "cannot combine it with; optimization.warm_start lets the new run learn from this one."
         )
         if not all(each.overruled for each in found):
             remedy = f"If a wrapper runs vLLM, make it pass every argument on unchanged. {remedy}"

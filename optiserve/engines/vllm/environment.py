@@ -57,7 +57,9 @@ def server_environment(
     given = {**user, **study}
     # Describing itself, the server runs `pip list`, which may ask the package index for news.
     defaults = {**SILENT, "PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-    if not _is_writable(compile_root(given)):
+    # A container that had the cache mounted often leaves parts of it to root.
+    root = compile_root(given)
+    if not (_is_writable(root) and _is_writable(root / "torch_compile_cache")):
         defaults["VLLM_CACHE_ROOT"] = str(cache_folder(given) / "vllm")
     spans_nodes = settings.get("nnodes", 1) != 1 or "ray" in (
         settings.get("distributed-executor-backend"),

@@ -34,10 +34,12 @@ _KERNELS_OFF = re.compile(
     r"|Module (flashinfer|deep_gemm|deep_ep|triton)\S* was found but failed to import",
 )
 _OPTIONAL_IMPORT = "was found but failed to import"
-# Lines that follow any death, or belong to one refused request.
-_AFTERMATH = re.compile(
+# Lines that follow any death or belong to one refused request, and Python's warnings, but for the
+# one in which torch says why it finds no GPU.
+_NO_CAUSE = re.compile(
     r"(core|Proc) initialization failed|EngineDeadError|CancelledError|BrokenPipeError|EOFError"
     r"|RuntimeError: cancelled|maximum context length|validation errors? for"
+    r"|Warning: (?!CUDA initialization)"
 )
 _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGKILL: ", as when the host runs out of memory",
@@ -152,7 +154,7 @@ class _Errors:
         # Before its logger is set up, vLLM prints a warning's traceback with no level.
         if _OPTIONAL_IMPORT in text or (self._excuse_next and is_exception(text)):
             self._excuse_next = _OPTIONAL_IMPORT in text
-        elif not _AFTERMATH.search(text) and "Warning: " not in text and (cause := cause_of(text)):
+        elif not _NO_CAUSE.search(text) and (cause := cause_of(text)):
             self._lines.setdefault(cause, text[:_LONGEST_QUOTE])
 
 

@@ -81,3 +81,26 @@ def test_a_value_that_vllm_overruled_is_told_from_one_that_it_never_got():
         "--block-size was set to 16, but vLLM changed it to 528"
     ]
     assert differences(settings, help, SelfReport()) == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "read", "labels"),
+    [
+        ({"chat-template": "<|user|>{{ it's }}"}, {"chat_template": "<|user|>{{ it's }}"}, {}),
+        (
+            {"override-generation-config": {"stop": ["<end>"]}},
+            {"override_generation_config": {"stop": ["<end>"]}},
+            {},
+        ),
+        ({"served-model-name": "test"}, {"served_model_name": ["<redacted>"]}, {}),
+        ({"kv-cache-dtype": "bfloat16"}, {"kv_cache_dtype": "bfloat16"}, {"cache_dtype": "auto"}),
+    ],
+)
+def test_markup_a_redaction_and_a_synonym_are_no_difference(settings, read, labels):
+    help = recorded.flag_help("official")
+    assert differences(settings, help, SelfReport(repr(read), cache_labels=labels)) == []
+
+
+@pytest.mark.parametrize("flag", ["served-model-name", "reasoning-parser"])
+def test_another_name_and_a_lost_one_are_noticed(flag):
+    assert [each.flag for each in differing("official", "tuned", {flag: "qwen3"})] == [flag]

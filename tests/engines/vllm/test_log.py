@@ -83,6 +83,9 @@ def test_only_warnings_that_a_kernel_library_is_off_are_kept():
             ERROR
             + "RuntimeError: Error 804: forward compatibility was attempted on non supported HW"
         ],
+        ["/bin/sh: 1: nvcc: not found"],
+        ["cuda.py:1: UserWarning: CUDA initialization: Error 803: system has unsupported display"],
+        [ERROR + "PermissionError: [Errno 13] Permission denied: '/u/.cache/vllm/modelinfos'"],
         ["ImportError: libcuda.so.1: cannot open shared object file: No such file or directory"],
     ],
 )
@@ -91,6 +94,11 @@ def test_what_a_machine_lacks_is_blamed_on_it_for_good(lines):
     assert failure.kind is FailureKind.BROKEN_MACHINE
     assert failure.lasting
     assert failure.remedy in str(failure)
+
+
+def test_a_tool_that_was_only_looked_for_does_not_hide_the_real_cause():
+    log = read("/bin/sh: 1: nvcc: not found", ERROR + "torch.OutOfMemoryError: CUDA out of memory.")
+    assert log.failure(1).kind is FailureKind.OUT_OF_MEMORY
 
 
 @pytest.mark.parametrize("before", [0, 30_000])

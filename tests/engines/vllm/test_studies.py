@@ -122,3 +122,16 @@ def test_a_run_whose_servers_never_got_a_switch_says_so_and_exports_it(tmp_path,
     exported = command("export", latest(study), "--trial", 1)
     assert "--no-enable-prefix-caching" in exported.stdout
     assert "without --no-enable-prefix-caching" in exported.stderr
+
+
+@pytest.mark.parametrize("place", ["server", "tune"])
+def test_a_block_size_that_vllm_raises_is_a_warning_unless_it_is_tuned(tmp_path, standin, place):
+    env = {"STANDIN_SMALLEST_BLOCK": "528"}
+    sections = {"tune": None, place: {"block-size": 32 if place == "server" else [32]}}
+    study = standin_study(tmp_path, standin, env=env, **sections)
+    words = "--block-size was set to 32, but vLLM changed it to 528."
+    if place == "tune":
+        with pytest.raises(OptiserveError, match=words):
+            run_here(study)
+    else:
+        assert run_here(study).baseline.warnings == [words]
