@@ -30,7 +30,7 @@ def planned_and_measured(tmp_path, **server):
     return answer["kv_cache_tokens"], answer["measured"]["kv_cache_tokens"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.long)])
 def test_kv_tokens_are_within_one_block(tmp_path, dtype):
     server = {"model": MODEL, "dtype": dtype, "max-model-len": 1024}
     planned, measured = planned_and_measured(tmp_path, **server)
