@@ -1,6 +1,8 @@
 """Checks on official vLLM and the emulated H100 that take minutes, on an idle machine."""
 
+import json
 import re
+import shutil
 
 import pytest
 import yaml
@@ -9,7 +11,8 @@ from optiserve.store.stored import read_run
 from tests.emulated import machine
 from tests.network_trace import outside, traced_addresses
 from tests.real.servers import serving
-from tests.real.test_emulated import emulated_study
+from tests.real.studies import run_real
+from tests.real.test_emulated import LOAD, emulated_study
 from tests.studies import ROOT, optiserve, result_of, run_program, write_study
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
@@ -61,6 +64,32 @@ def test_a_flag_that_a_wrapper_loses_stops_the_study(tmp_path, h100s):
     done = run_program("study", write_study(tmp_path, study), env=h100s)
     assert done.returncode == 1
     assert "--async-scheduling was set to false, but the server reports true" in done.stderr
+
+
+@pytest.mark.parametrize("generator", ["guidellm", "vllm"])
+def test_gpt_oss_has_the_same_tpot_on_the_chat_route_as_on_the_plain_one(
+    tmp_path, h100s, generator
+):
+    """Its parser withholds nearly all of a reply of random tokens. The dimensions stay Qwen's."""
+    (snapshot,) = (machine.INSTALLATION / "hub").glob("*8B/snapshots/*")
+    config = shutil.copytree(snapshot, tmp_path / "model") / "config.json"
+    harmony = {"model_type": "gpt_oss", "vocab_size": 201_088, "num_local_experts": 0}
+    harmony |= {"layer_types": ["full_attention"] * 36, "sliding_window": None}
+    harmony["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6}
+    config.write_text(json.dumps(json.loads(config.read_text()) | harmony))
+    runs = [
+        {"name": name, "request_format": route, "workload": LOAD}
+        for name, route in (("chat", "/v1/chat/completions"), ("plain", "/v1/completions"))
+    ]
+    study = emulated_study(
+        tmp_path,
+        server={"model": str(config.parent), "max-model-len": 2048},
+        workload=None,
+        benchmark={"engine": generator, "runs": runs},
+    )
+    metrics = run_real(tmp_path, study, env=h100s).baseline.metrics
+    print({name: each.tpot.p50 for name, each in metrics.items()})
+    assert metrics["chat"].tpot.p50 == pytest.approx(metrics["plain"].tpot.p50, rel=0.15)
 
 
 def test_a_study_on_official_vllm_reaches_only_loopback(tmp_path, h100s, monkeypatch):
