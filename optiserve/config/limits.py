@@ -1,7 +1,7 @@
 """The largest counts, rates and durations that a study may ask for.
 
 They lie far above real use, and catch a slip that would otherwise run for ever or fill the
-memory. A stored study is not held to them. `docs/study-file.md` lists each one.
+memory. A stored study is not held to them. `docs/limits.md` lists each one.
 """
 
 import math
