@@ -22,6 +22,8 @@ _NAMED_DISABLE = {
     *("disable-nccl-for-dp-synchronization", "disable-sliding-window"),
     "disable-uvicorn-access-log",
 }
+_RETIRED = "disable-log-requests"
+"""Once a flag with no negative form. Unless the help lists it, false only leaves it out."""
 # What the help does not say.
 _JSON_LISTS = {"allowed-origins", "allowed-methods", "allowed-headers"}
 _ACCUMULATING = {"middleware"}
@@ -53,8 +55,7 @@ def meaning(name: str, value: FlagValue, help: FlagHelp) -> tuple[Flag, FlagValu
     flag = help.opposite(name)
     if flag is None or not isinstance(value, bool):
         return None
-    # A study written when this was a flag of its own means by false only to leave it out.
-    if name == "disable-log-requests" and not value and not flag.inverse:
+    if name == _RETIRED and not value and not flag.inverse:
         return None
     return flag, not value
 
@@ -82,7 +83,7 @@ def _switch_unaided(name: str, on: bool) -> list[str]:
     inverse = inverse_name(name)
     if inverse in _NAMED_DISABLE and inverse:
         return _switch_unaided(inverse, not on)
-    if on or name in _NO_NEGATIVE:
+    if on or name in (*_NO_NEGATIVE, _RETIRED):
         return [f"--{name}"] * on
     is_inverse = name.startswith("disable-") and name not in _NAMED_DISABLE
     return [f"--{inverse}" if is_inverse else f"--no-{name}"]

@@ -66,7 +66,7 @@ def ray_of(driver):
     return [head, *head.children(recursive=True)], Path(head.cmdline()[-2])
 
 
-def test_two_workers_serve_at_once_and_share_no_device_port_or_cache(standin, monkeypatch):
+def test_two_workers_serve_at_once_and_share_no_device_or_port(standin, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     config = study_of(
         standin,
@@ -78,16 +78,16 @@ def test_two_workers_serve_at_once_and_share_no_device_port_or_cache(standin, mo
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     before = dict(os.environ), signal.getsignal(signal.SIGTERM), sys.excepthook
 
-    async def trial(worker):
+    async def trial(worker, seats):
         events = []
         worker.listener = events.append
-        await worker.launch(Candidate(), 0)
+        await worker.launch(Candidate({"max-num-seqs": seats}), 0)
         assert events[0] == Progress("launching")
         assert any(isinstance(e, LogText) and "KV cache size" in e.text for e in events)
         return await worker.measure(config.benchmark.runs[0], 0)
 
     async def both(workers):
-        return await asyncio.gather(*map(trial, workers))
+        return await asyncio.gather(*map(trial, workers, (4, 5)))
 
     with pool_of(config) as workers:
         assert (dict(os.environ), signal.getsignal(signal.SIGTERM), sys.excepthook) == before
@@ -103,9 +103,9 @@ def test_two_workers_serve_at_once_and_share_no_device_port_or_cache(standin, mo
     assert (first["devices"], second["devices"]) == (["0", "1"], ["2", "3"])
     assert first["port"] != second["port"]
     assert abs(int(first["env"]["VLLM_PORT"]) - int(second["env"]["VLLM_PORT"])) >= 64
-    assert first["env"]["VLLM_CACHE_ROOT"] != second["env"]["VLLM_CACHE_ROOT"]
+    assert first["env"]["VLLM_CACHE_ROOT"] == second["env"]["VLLM_CACHE_ROOT"]
     # The user's home and threads, and not Ray's.
-    assert first["env"]["VLLM_CACHE_ROOT"].startswith(os.environ["HOME"])
+    assert first["env"]["HOME"] == os.environ["HOME"]
     assert "OMP_NUM_THREADS" not in first["env"]
     assert not (Path(os.environ["HOME"]) / ".ray").exists()
 

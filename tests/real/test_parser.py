@@ -129,6 +129,9 @@ def test_every_two_way_flag_reaches_the_parser_with_its_value(
 ):
     flags = vllm.two_way()
     inverses = {inverse: not value for inverse in flags.values() if inverse}
+    if "simulated" in route and inverses:
+        # With no help to ask, this name is taken for the flag of older releases.
+        inverses["enable-log-requests"] = not inverses.pop("disable-log-requests")
     spellings = [dict.fromkeys(flags, value)]
     if inverses:
         spellings.append({name: value for name in flags if not flags[name]} | inverses)

@@ -66,7 +66,7 @@ STANDIN_VERSION sets the version, and STANDIN_REMOVED_FLAGS (comma-separated) dr
 
 The journal has one JSON line an event, each with `event`, `pid` and `time` (epoch seconds):
 
-    launch   argv, flags, devices, port, env (PATH; VLLM_, CUDA_, OMP_, STANDIN_ variables), cores
+    launch   argv, flags, devices, port, env (PATH, HOME, VLLM_*, CUDA_*, OMP_*, STANDIN_*), cores
     engine   the engine child's pid, with `server`
     ready    port
     request  port, path, model, prompt, max_tokens, temperature, cached_tokens, load

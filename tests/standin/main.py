@@ -40,7 +40,7 @@ def serve(argv):
         given = flags.parse(argv[1:])
     finally:
         devices = os.environ.get("CUDA_VISIBLE_DEVICES")
-        kept = ("VLLM_", "CUDA_", "OMP_", "STANDIN_", "PATH")
+        kept = ("VLLM_", "CUDA_", "OMP_", "STANDIN_", "PATH", "HOME")
         journal.note(
             "launch",
             argv=argv,

@@ -16,7 +16,7 @@ def study_of(standin, faults="", *, server=None, env=None, execution=None, **sec
             "env": {
                 "STANDIN_FAULTS": faults,
                 "OPTISERVE_CACHE_DIR": str(standin.program.parent / "cache"),
-                "XDG_CACHE_HOME": str(standin.program.parent / "cache"),
+                "VLLM_CACHE_ROOT": str(standin.program.parent / "cache" / "vllm"),
                 **(env or {}),
             },
             "workload": {
