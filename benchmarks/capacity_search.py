@@ -16,15 +16,15 @@ from statistics import fmean, median
 import numpy as np
 import yaml
 
-from optiserve.config.benchmark import Run
-from optiserve.config.loading import parse_config
+from optiserve.cluster.local_worker import LocalWorker
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.engines.simulated.engine import simulated_factory
-from optiserve.measure.capacity import LoadSearch, steady
-from optiserve.measure.metrics import met, summarize
 from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.machine import Slot
+from optiserve.scoring.capacity import LoadSearch, steady
+from optiserve.scoring.metrics import met, summarize
 from optiserve.store.stored import read_run
-from optiserve.study.local_worker import LocalWorker
+from optiserve.study.loading import parse_config
 from optiserve.study.observer import Observer
 from optiserve.study.session import run_session
 
@@ -82,7 +82,7 @@ class Case:
                 "tune": {"block-size": {"values": [64]}},
             }
         )
-        self.run: Run = config.benchmark.runs[0]
+        self.run: BenchmarkRun = config.benchmark.runs[0]
         assert config.slo is not None and self.run.workload is not None
         self.slo, self.workload = config.slo, self.run.workload
         self.engine = simulated_factory(config)(Slot("bench"), {}, lambda event: None)

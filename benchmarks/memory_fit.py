@@ -16,8 +16,8 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
+from optiserve.flags import versions
 from optiserve.gpus.catalogue import CARDS, find_card
-from optiserve.plan import versions
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.assessment import assess
 from optiserve.plan.engine_args import GIB

@@ -14,17 +14,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from optiserve.config.loading import parse_config
+from optiserve.cluster.local_worker import LocalWorker
 from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.engine import simulated_factory
-from optiserve.measure.tally import Tally
 from optiserve.records.candidate import Candidate
 from optiserve.records.machine import Slot
 from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.scoring.tally import Tally
 from optiserve.store.files import write_record
 from optiserve.store.layout import TRIAL_FILE
 from optiserve.store.stored import read_run
-from optiserve.study.local_worker import LocalWorker
+from optiserve.study.loading import parse_config
 from optiserve.study.observer import Observer
 from optiserve.study.session import run_session
 

@@ -10,7 +10,7 @@ import optuna
 import psutil
 
 from benchmarks.search_figures import judged
-from optiserve.config.loading import parse_config
+from optiserve.cluster.local_worker import LocalWorker
 from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.engine import simulated_factory
 from optiserve.records.candidate import Candidate
@@ -21,7 +21,7 @@ from optiserve.store.database import create_study
 from optiserve.store.memory import MemoryRun
 from optiserve.study.clock import VirtualClock
 from optiserve.study.context import Context
-from optiserve.study.local_worker import LocalWorker
+from optiserve.study.loading import parse_config
 from optiserve.study.loop import run_loop
 
 WORKERS = 32

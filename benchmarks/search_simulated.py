@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from optiserve.config.loading import parse_config
 from optiserve.engines.replay.table import Row, Table
 from optiserve.engines.simulated.engine import simulated_factory
-from optiserve.measure.metrics import summarize
 from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.failure import StepFailed
 from optiserve.records.machine import Slot
+from optiserve.scoring.metrics import summarize
 from optiserve.search.space import Space
+from optiserve.study.loading import parse_config
 
 _MODEL = "Qwen/Qwen3-8B"
 _SWITCHES: dict[str, list[FlagValue]] = {

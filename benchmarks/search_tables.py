@@ -6,11 +6,11 @@ from statistics import fmean
 
 from benchmarks.search_figures import BySeed, mean, ratio
 from benchmarks.search_peers import PEERS, RANDOM_4, TPE_1, TPE_4, Choices, Peer, peer_trials
+from optiserve.commands.replay import Replay
 from optiserve.engines.replay.engine import LAUNCH_SECONDS, REPEAT_SECONDS
 from optiserve.engines.replay.table import Row, Table
 from optiserve.records.trial import TrialResult
 from optiserve.study.observer import Observer
-from optiserve.study.replay import Replay
 
 NOISE = 0.02
 NEAR = 0.02

@@ -2,8 +2,8 @@
 
 from benchmarks.search_figures import judged, share
 from benchmarks.search_tables import NOISE
+from optiserve.commands.replay import Replay
 from optiserve.engines.replay.table import Row, Table
-from optiserve.study.replay import Replay
 
 SIDE = 3
 GAIN = 0.10

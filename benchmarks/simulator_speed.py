@@ -7,10 +7,10 @@ import sys
 import time
 from statistics import median
 
-from optiserve.config.loading import parse_config
 from optiserve.engines.simulated.engine import simulated_factory
 from optiserve.records.candidate import Candidate
 from optiserve.records.machine import Slot
+from optiserve.study.loading import parse_config
 
 TARGET = 5000
 REQUESTS = 20_000

@@ -19,7 +19,6 @@ from scipy.optimize import least_squares
 from optiserve.engines.simulated.server import Server
 from optiserve.engines.simulated.traffic import Length, Traffic
 from optiserve.gpus.catalogue import Card, find_card
-from optiserve.measure.metrics import summarize
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.engine_args import EngineArgs
 from optiserve.plan.hardware import Hardware
@@ -30,6 +29,7 @@ from optiserve.plan.speed import Lengths, predict
 from optiserve.plan.speed_constants import FITTED, SpeedConstants
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import FlagValue
+from optiserve.scoring.metrics import summarize
 
 TARGETS = {"TPOT": 0.15, "TTFT": 0.35}
 """For the median error on the dense models."""

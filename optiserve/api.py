@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def load_config(path: str | os.PathLike[str]) -> StudyConfig:
     """Read and check a study file. Raises `InputError` with the line and the remedy."""
-    from optiserve.config import loading
+    from optiserve.study import loading
 
     return loading.load_config(Path(path))
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import yaml
 
-from optiserve.config.loading import parse_config
+from optiserve.cluster.local_worker import LocalWorker
 from optiserve.store.stored import read_run
-from optiserve.study.local_worker import LocalWorker
+from optiserve.study.loading import parse_config
 from optiserve.study.observer import Observer
 from optiserve.study.session import run_session
 

@@ -9,7 +9,7 @@ import typer
 from optiserve.records.errors import InputError
 
 if TYPE_CHECKING:
-    from optiserve.config.importers.imported import Imported
+    from optiserve.formats.imported import Imported
 
 
 def init(
@@ -37,8 +37,8 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:
     """Write a commented study for a model, or from another tool's file."""
+    from optiserve.commands.init import Wishes, starter_study
     from optiserve.config.limits import MAX_TOKENS, check_options
-    from optiserve.study.starter import Wishes, starter_study
 
     check_options(MAX_TOKENS, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
     if model is None and source is None:
@@ -66,8 +66,8 @@ def init(
 def _import(source: str) -> "Imported":
     from optiserve.config.document import MAX_FILE_BYTES, decode, read_text
     from optiserve.config.draft import absolute, existing
-    from optiserve.config.importers.command_line import COMMAND
-    from optiserve.config.importers.detect import import_text
+    from optiserve.formats.command_line import COMMAND
+    from optiserve.formats.detect import import_text
 
     here = Path.cwd()
     if source == "-":

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from optiserve.cli.plan_question import Question
 from optiserve.config.dimension import Dimension
-from optiserve.config.gpu_fit import gpus_needed
+from optiserve.flags.parallelism import gpus_needed
 from optiserve.gpus.nvml import visible_gpus
 from optiserve.plan.assessment import Assessment, assess
 from optiserve.plan.model import read_model

@@ -9,23 +9,22 @@ from pathlib import Path
 import psutil
 
 from optiserve.config.bounded import check_nesting
-from optiserve.config.fields import Problem
-from optiserve.config.flag_help import FlagHelp
-from optiserve.config.flag_names import PARALLEL_SIZES, flag_value, long_name
-from optiserve.config.gpu_fit import gpus_needed
 from optiserve.config.limits import MAX_GPUS, MAX_STREAMS, MAX_TOKENS, check_options
-from optiserve.config.loading import load_config, parse_config
 from optiserve.config.study import StudyConfig
 from optiserve.engines.vllm.environment import cpu_cache_gib, sizes_cpu_cache
+from optiserve.flags.help import FlagHelp
+from optiserve.flags.names import flag_value, long_name
+from optiserve.flags.parallelism import PARALLEL_SIZES, gpus_needed
+from optiserve.flags.versions import parse_version
 from optiserve.gpus.catalogue import Card, card_of, find_card
 from optiserve.gpus.nvml import visible_gpus
 from optiserve.plan.assessment import Traffic
 from optiserve.plan.hardware import Hardware
 from optiserve.plan.speed import Lengths
-from optiserve.plan.versions import parse_version
 from optiserve.records.candidate import FlagValue
-from optiserve.records.errors import InputError
+from optiserve.records.errors import InputError, Problem
 from optiserve.records.machine import Gpu, Machine
+from optiserve.study.loading import load_config, parse_config
 
 _MOST_GIB = 10_000
 

@@ -13,8 +13,8 @@ from optiserve.config.optimization import Sampler
 from optiserve.records.errors import InputError
 
 if TYPE_CHECKING:
+    from optiserve.commands.replay import Replayed
     from optiserve.engines.replay.table import Table
-    from optiserve.study.replay import Replayed
 
 _SAMPLERS = get_args(Sampler)
 
@@ -53,7 +53,7 @@ def replay(
     for notice in (notice for read in (measured, *earlier) for notice in read.notices):
         typer.echo(notice, err=True)
 
-    from optiserve.study.replay import Replay
+    from optiserve.commands.replay import Replay
 
     study = Replay(measured, sampler=sampler, trials=trials, noise=noise, warm_start=earlier)
     runs = [study.run(seed) for seed in range(seeds)]

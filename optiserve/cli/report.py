@@ -35,9 +35,9 @@ def report(
     ] = None,
 ) -> None:
     """Rebuild report.html, or rescore the stored requests into a new run. Launches nothing."""
+    from optiserve.commands.rescore import rescore
     from optiserve.report.diagnosis import diagnose
     from optiserve.report.html import write_report
-    from optiserve.report.rescore import rescore
     from optiserve.report.run import load_run
     from optiserve.store.folder import rebuild_summaries
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from optiserve.study.preview import Preview
+    from optiserve.commands.validate import Preview
 
 
 def validate(
@@ -16,9 +16,9 @@ def validate(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> None:
     """Check a study and show what it would run. Starts no server and creates no run."""
+    from optiserve.commands.validate import preview
     from optiserve.config.dump import config_data
-    from optiserve.config.loading import load_config
-    from optiserve.study.preview import preview
+    from optiserve.study.loading import load_config
 
     found = preview(load_config(file))
     if not as_json:

@@ -1,9 +1,9 @@
 """A trial's score and outcome as the terminal shows them."""
 
 from optiserve.config.study import StudyConfig
-from optiserve.measure.figures import unit
 from optiserve.records.trial import TrialResult
 from optiserve.report.wording import number
+from optiserve.scoring.figures import unit
 
 
 def score(config: StudyConfig, result: TrialResult) -> str:

@@ -15,8 +15,8 @@ import ray
 
 from optiserve.cluster.datasets import Inbox
 from optiserve.cluster.slots import usable_cores
-from optiserve.config.engine import Engine, EngineFactory
 from optiserve.gpus.nvml import find_gpus
+from optiserve.records.engine import Engine, EngineFactory
 from optiserve.records.errors import OptiserveError
 from optiserve.records.events import Event
 from optiserve.records.failure import FailureKind, StepFailed

@@ -12,18 +12,18 @@ from typing import Any, cast
 
 from pydantic import BaseModel
 
-from optiserve.config.benchmark import Run
+from optiserve.config.benchmark import BenchmarkRun
 
 
-def local_files(run: Run) -> list[str]:
+def local_files(run: BenchmarkRun) -> list[str]:
     """The files on this machine that `run` names, under whichever key."""
     texts = dict.fromkeys(_texts(run.model_dump(mode="json")))
     return [text for text in texts if text.startswith("/") and os.path.isfile(text)]  # noqa: PTH113
 
 
-def relocate(run: Run, moved: Mapping[str, str]) -> Run:
+def relocate(run: BenchmarkRun, moved: Mapping[str, str]) -> BenchmarkRun:
     """`run` with each path in `moved` replaced by the worker's."""
-    return cast(Run, _replace(run, moved))
+    return cast(BenchmarkRun, _replace(run, moved))
 
 
 def digest_of(path: str) -> str:

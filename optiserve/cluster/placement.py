@@ -14,8 +14,8 @@ from optiserve.cluster.actor import EngineActor, Site
 from optiserve.cluster.nodes import Node, NoRoom, Request, assign
 from optiserve.cluster.ray_worker import Placed, dismiss
 from optiserve.cluster.slots import card_name, http_ports, internal_port, share_of
-from optiserve.config.engine import EngineFactory
 from optiserve.config.study import StudyConfig
+from optiserve.records.engine import EngineFactory
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.machine import Slot
 

@@ -9,10 +9,10 @@ import ray
 from optiserve.cluster.connection import existing_ray, private_ray
 from optiserve.cluster.placement import ClusterPlacement, LocalPlacement
 from optiserve.cluster.ray_worker import RayWorker
-from optiserve.cluster.worker import Worker
-from optiserve.config.engine import EngineFactory
 from optiserve.config.study import StudyConfig
+from optiserve.records.engine import EngineFactory
 from optiserve.records.machine import Slot
+from optiserve.records.worker import Worker
 
 _CLOSE_SECONDS = 30.0
 

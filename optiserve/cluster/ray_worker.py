@@ -11,7 +11,7 @@ import ray
 
 from optiserve.cluster.actor import News, Outcome
 from optiserve.cluster.datasets import digest_of, local_files, relocate
-from optiserve.config.benchmark import Run
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.records.candidate import Candidate
 from optiserve.records.events import Emit
 from optiserve.records.failure import FailureKind, StepFailed
@@ -59,7 +59,9 @@ class RayWorker:
         facts: ServerFacts = await self._step("launch", candidate, seed)
         return facts
 
-    async def measure(self, run: Run, seed: int, give_up: Backlog | None = None) -> Measurement:
+    async def measure(
+        self, run: BenchmarkRun, seed: int, give_up: Backlog | None = None
+    ) -> Measurement:
         if self._remote:
             run = relocate(run, {path: await self._send(path) for path in local_files(run)})
         measurement: Measurement = await self._step("measure", run, seed, give_up)

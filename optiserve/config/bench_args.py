@@ -4,9 +4,10 @@ import json
 import math
 from collections.abc import Mapping
 
-from optiserve.config.fields import Problem, number
-from optiserve.config.json_flags import put_field
+from optiserve.config.fields import number
+from optiserve.flags.json_fields import put_field
 from optiserve.records.candidate import FlagValue
+from optiserve.records.errors import Problem
 
 _OURS = {"backend", "model", "host", "port", "base-url", "save-result", "append-result"}
 _OURS |= {"result-dir", "result-filename", "save-detailed"}

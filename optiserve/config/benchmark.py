@@ -11,7 +11,6 @@ from optiserve.config.fields import (
     Integer,
     Name,
     Number,
-    Problem,
     Section,
     Share,
     Text,
@@ -21,6 +20,7 @@ from optiserve.config.fields import (
     whole_number,
 )
 from optiserve.records.candidate import FlagValue
+from optiserve.records.errors import Problem
 
 TEXT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
 DATA_PATH_KEYS = ("path", "source", "dataset-path")
@@ -119,7 +119,7 @@ Options = Annotated[dict[str, FlagValue], AfterValidator(_has_kind)]
 Constraints = tuple[Annotated[Options, AfterValidator(_in_seconds)], ...]
 
 
-class Run(Section):
+class BenchmarkRun(Section):
     """One benchmark: a `workload`, or options that pass through to the load generator."""
 
     name: Name
@@ -156,7 +156,7 @@ class Run(Section):
             raise Problem(f"has no meaning for {self.request_format}. Remove it.", "temperature")
         return self
 
-    def at_rate(self, rate: float, requests: int) -> "Run":
+    def at_rate(self, rate: float, requests: int) -> "BenchmarkRun":
         """This run's workload as `requests` Poisson arrivals at `rate` a second."""
         if self.workload is None:
             raise ValueError(f"run {self.name} has no workload whose load could be set")
@@ -174,7 +174,7 @@ def _percentage(value: object) -> object:
 
 class Benchmark(Section):
     engine: Annotated[Literal["guidellm", "vllm"], BeforeValidator(lowered)] = "guidellm"
-    runs: Annotated[tuple[Run, ...], Field(min_length=1)]
+    runs: Annotated[tuple[BenchmarkRun, ...], Field(min_length=1)]
     min_repeats: Count = 3
     repeats: Count = 3
     warmup_repeats: Annotated[Integer, Field(ge=0)] = 0
@@ -221,7 +221,7 @@ class Benchmark(Section):
             self._check_options(run, index)
         return self
 
-    def _check_options(self, run: Run, index: int) -> None:
+    def _check_options(self, run: BenchmarkRun, index: int) -> None:
         if self.engine == "vllm":
             for key in ("profile", "constraints", "data"):
                 if getattr(run, key):

@@ -7,8 +7,7 @@ import select
 import time
 from pathlib import Path
 
-from optiserve.config.fields import Problem
-from optiserve.records.errors import InputError
+from optiserve.records.errors import InputError, Problem
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 
 from optiserve.config.benchmark import Workload
 from optiserve.config.dimension import is_number
-from optiserve.config.fields import Problem, suggestion
-from optiserve.config.flag_names import PARALLEL_SIZES
-from optiserve.config.flags import render_flags, written_values
+from optiserve.config.flag_checks import written_values
 from optiserve.config.gpu_fit import check_gpu_fit
 from optiserve.config.limits import past_limits
 from optiserve.config.metrics import OWN, RAW, is_raw
 from optiserve.config.notices import notices
 from optiserve.config.secrets import is_distinctive, secrets_in
 from optiserve.config.study import StudyConfig
+from optiserve.flags.parallelism import PARALLEL_SIZES
+from optiserve.flags.rendering import render_flags
 from optiserve.records.candidate import FlagValue
-from optiserve.records.errors import InputError
+from optiserve.records.errors import InputError, Problem, suggestion
 
 MAX_GRID = 100_000
 MAX_LAYOUTS = 4096

@@ -9,8 +9,9 @@ from typing import Any
 from optiserve.config.benchmark import DATA_PATH_KEYS, Workload
 from optiserve.config.draft import Draft, absolute, default, existing, inside, section
 from optiserve.config.execution import COMMAND_KEYS
-from optiserve.config.fields import Problem, listed, lowered, suggestion
+from optiserve.config.fields import listed, lowered
 from optiserve.config.settings import HUB_ID
+from optiserve.records.errors import Problem, suggestion
 
 AUTO_TRIALS = 30
 DEFAULT_STREAMS = 32

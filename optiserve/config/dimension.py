@@ -5,8 +5,9 @@ from typing import Annotated, Any, Self, TypeGuard
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from optiserve.config.fields import Problem, Section, listed, number
+from optiserve.config.fields import Section, listed, number
 from optiserve.records.candidate import FlagValue
+from optiserve.records.errors import Problem
 
 MAX_POINTS = 1_000_000
 

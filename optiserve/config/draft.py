@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optiserve.config.fields import Problem
 from optiserve.config.study import Origin
+from optiserve.records.errors import Problem
 
 
 @dataclass

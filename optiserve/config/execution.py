@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from optiserve.config.fields import Count, Duration, Integer, Name, Problem, Section, Text, lowered
+from optiserve.config.fields import Count, Duration, Integer, Name, Section, Text, lowered
+from optiserve.records.errors import Problem
 
 Port = Annotated[Integer, Field(ge=1, le=65535)]
 

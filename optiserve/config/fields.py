@@ -1,50 +1,20 @@
 """The kinds of value that a study file holds, and how people write them."""
 
-import difflib
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
 from decimal import Decimal
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
+from optiserve.flags.numbers import NUMBER, read_number
+from optiserve.records.errors import Problem, suggestion
+
 _SECONDS = {"us": "0.000001", "µs": "0.000001", "μs": "0.000001", "ms": "0.001"}
 _SECONDS |= {"s": "1", "sec": "1", "m": "60", "min": "60", "h": "3600"}
 _LONGEST_WAIT = 2e6
 """Stands for YAML's `.inf`: 23 days, just inside what the system's timers take."""
-
-
-class Problem(ValueError):
-    """A mistake at `path`, counted from the part of the file that is being read."""
-
-    def __init__(self, message: str, *path: str | int) -> None:
-        super().__init__(message)
-        self.path = path
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """The sentence that helps most after `word` was not found among `known`."""
-    names = sorted(known)
-    if close := difflib.get_close_matches(word, names, n=1, cutoff=0.6):
-        return f"Did you mean {close[0]}?"
-    return f"Use one of: {', '.join(names)}."
-
-
-def read_number(text: str) -> int | float | None:
-    """`8192`, `1e-3`, or with vLLM's suffixes `8k` (8,000) and `8K` (8,192). None if it is not."""
-    match = re.fullmatch(rf"({_NUMBER})([kmgtKMGT]?)", text.strip())
-    if match is None or len(text) > 40:
-        return None
-    digits, suffix = match.groups()
-    value = Decimal(digits)
-    if suffix:
-        value *= (1024 if suffix.isupper() else 1000) ** ("kmgt".index(suffix.lower()) + 1)
-    if value == value.to_integral_value() and (suffix or "." not in digits):
-        return int(value) if abs(value) < 2**63 else None
-    return float(value) if math.isfinite(value) else None
 
 
 def number(value: object) -> int | float:
@@ -66,9 +36,9 @@ def seconds(value: object) -> float:
     if value == math.inf:
         return _LONGEST_WAIT
     text = re.sub(r"(?<=[a-z])\s+|\s+(?=[a-zµμ])", "", str(value).strip().lower())
-    part = rf"({_NUMBER})({'|'.join(sorted(_SECONDS, key=len, reverse=True))})"
+    part = rf"({NUMBER})({'|'.join(sorted(_SECONDS, key=len, reverse=True))})"
     total = 0.0
-    if len(text) <= 40 and re.fullmatch(_NUMBER, text):
+    if len(text) <= 40 and re.fullmatch(NUMBER, text):
         total = float(text)
     elif len(text) <= 40 and re.fullmatch(rf"(?:{part})+", text):
         total = float(sum(Decimal(n) * Decimal(_SECONDS[u]) for n, u in re.findall(part, text)))
@@ -78,7 +48,7 @@ def seconds(value: object) -> float:
 
 
 def _limit(value: object) -> float:
-    if re.fullmatch(_NUMBER, str(value).strip()):
+    if re.fullmatch(NUMBER, str(value).strip()):
         raise Problem(f"{value} has no unit, so it is ambiguous. Write {value}ms or {value}s.")
     return seconds(value)
 

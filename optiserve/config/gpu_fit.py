@@ -1,20 +1,12 @@
 """How many GPUs a study's trials need, and whether its workers have them."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
-from optiserve.config.flag_names import PARALLEL_SIZES
 from optiserve.config.study import StudyConfig
+from optiserve.flags.parallelism import PARALLEL_SIZES, gpus_needed
 from optiserve.records.candidate import FlagValue, Settings
 from optiserve.records.errors import InputError
-
-
-def gpus_needed(settings: Settings) -> int:
-    """TP x PP x DP x prefill context parallel."""
-    return math.prod(
-        size for name in PARALLEL_SIZES if isinstance(size := settings.get(name), int) and size
-    )
 
 
 def gpu_counts(config: StudyConfig) -> set[int]:

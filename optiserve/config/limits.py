@@ -11,11 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
-from optiserve.config.benchmark import Run, Workload
-from optiserve.config.fields import Problem
-from optiserve.config.flag_names import PARALLEL_SIZES
+from optiserve.config.benchmark import BenchmarkRun, Workload
 from optiserve.config.study import StudyConfig
-from optiserve.records.errors import InputError
+from optiserve.flags.parallelism import PARALLEL_SIZES
+from optiserve.records.errors import InputError, Problem
 
 MAX_REQUESTS = 1_000_000
 MAX_STREAMS = 100_000
@@ -170,7 +169,7 @@ def _workload_demand(workload: Workload) -> _Demand:
     return _Demand(1, requests, tokens, requests / workload.rate if workload.rate else 0)
 
 
-def _native_demand(run: Run) -> _Demand:
+def _native_demand(run: BenchmarkRun) -> _Demand:
     if run.profile is None:
         counts = _amounts([run.args], "num-prompts") or [_BENCH_PROMPTS]
         rates, durations = _amounts([run.args], "request-rate"), []

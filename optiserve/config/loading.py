@@ -1,25 +1,21 @@
 """Reading a study, with every mistake told by file, line, cause and remedy."""
 
-import json
-import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails, to_jsonable_python
+from pydantic_core import ErrorDetails
 
 from optiserve.config.bounded import check_nesting
 from optiserve.config.checks import check_study
 from optiserve.config.defaults import resolve_defaults
-from optiserve.config.document import Document, read_document, read_text
+from optiserve.config.document import Document
 from optiserve.config.draft import Draft
-from optiserve.config.fields import Problem, suggestion
 from optiserve.config.secrets import Redactor, secrets_in
 from optiserve.config.settings import resolve_settings
 from optiserve.config.study import Origin, StudyConfig
-from optiserve.records.errors import InputError
+from optiserve.records.errors import InputError, Problem, suggestion
 
 SECTIONS = {"schema_version", "workload", *StudyConfig.model_fields}
 SECTIONS -= {"model", "auto_tune", "notices", "origin"}
@@ -36,25 +32,6 @@ _EXPECTED = {
     "bool_parsing": "must be true or false.",
     "bool_type": "must be true or false.",
 }
-
-
-def load_config(path: str | os.PathLike[str]) -> StudyConfig:
-    """Read and check a study file. Raises `InputError`; starts nothing and writes nothing."""
-    file = Path(os.path.expanduser(path))  # noqa: PTH111
-    document = read_document(read_text(file), str(file), os.environ)
-    return build_config(document, name=file.stem, base=file.absolute().parent)
-
-
-def parse_config(
-    mapping: Mapping[str, Any], *, name: str = "study", base: Path | None = None
-) -> StudyConfig:
-    """As `load_config`, from a file's data. Its relative paths count from `base`."""
-    try:
-        check_nesting(dict(mapping))
-    except Problem as problem:
-        raise InputError(_told(problem, Origin(name))) from None
-    data = json.loads(json.dumps(dict(mapping), default=to_jsonable_python))
-    return build_config(Document(name, data), name=name, base=(base or Path()).absolute())
 
 
 def build_config(document: Document, *, name: str, base: Path, stored: bool = False) -> StudyConfig:
@@ -81,7 +58,7 @@ def build_config(document: Document, *, name: str, base: Path, stored: bool = Fa
             each for each in error.errors() if each["type"] != "too_short" or not each["input"]
         ]
         problems = [_problem(details) for details in causes]
-    lines = dict.fromkeys(_told(problem, origin) for problem in problems)
+    lines = dict.fromkeys(format_problem(problem, origin) for problem in problems)
     raise InputError(redactor.text("\n".join(list(lines)[:10])))
 
 
@@ -108,7 +85,7 @@ def _problem(details: ErrorDetails) -> Problem:
     return Problem(_EXPECTED.get(details["type"], message), *path)
 
 
-def _told(problem: Problem, origin: Origin) -> str:
+def format_problem(problem: Problem, origin: Origin) -> str:
     path = ".".join(map(str, problem.path))
     shown = path
     # Name the key as the user wrote it, where a short form stood for a longer one.

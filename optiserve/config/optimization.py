@@ -11,7 +11,6 @@ from optiserve.config.fields import (
     Count,
     Duration,
     Number,
-    Problem,
     Section,
     Share,
     Text,
@@ -21,6 +20,7 @@ from optiserve.config.fields import (
     seconds,
 )
 from optiserve.config.metrics import GOODPUTS, LATENCIES, THROUGHPUTS, lower_is_better
+from optiserve.records.errors import Problem
 
 Sampler: TypeAlias = Literal["auto", "gp", "tpe", "nsga2", "random", "grid", "one_at_a_time"]
 

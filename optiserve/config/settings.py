@@ -7,9 +7,9 @@ from typing import Any
 
 from optiserve.config.document import read_document, read_text
 from optiserve.config.draft import Draft, absolute, existing, inside, section
-from optiserve.config.fields import Problem, lowered
-from optiserve.config.flag_names import flag_value, long_name
-from optiserve.records.errors import InputError
+from optiserve.config.fields import lowered
+from optiserve.flags.names import flag_value, long_name
+from optiserve.records.errors import InputError, Problem
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?|\w+://.+", re.ASCII)
 

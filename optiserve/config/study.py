@@ -25,16 +25,16 @@ from optiserve.config.fields import (
     Limit,
     Name,
     Number,
-    Problem,
     Section,
     Share,
     Text,
     listed,
     lowered,
 )
-from optiserve.config.flag_names import PARALLEL_SIZES
 from optiserve.config.optimization import Analysis, Objective, Optimization
+from optiserve.flags.parallelism import PARALLEL_SIZES
 from optiserve.records.candidate import Candidate, FlagValue
+from optiserve.records.errors import Problem
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from optiserve.config.benchmark import Run
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.load.tokenizer import Tokenizer
@@ -82,7 +82,9 @@ class LoadGenerator(Protocol):
         Called before each launch. It waits for the tool only where the files leave a doubt.
         """
 
-    def run(self, target: Target, run: Run, seed: int, timeout: float, emit: Emit) -> LoadResult:
+    def run(
+        self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
+    ) -> LoadResult:
         """Send the prompts and arrivals that `seed` fixes. Failed requests are a result too.
 
         Raises `StepFailed` if the tool crashes or passes `timeout`, having ended it, and

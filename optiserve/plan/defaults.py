@@ -1,6 +1,6 @@
 """Settings with vLLM's defaults filled in, so that equal servers compare as equal."""
 
-from optiserve.plan import versions
+from optiserve.flags import versions
 from optiserve.plan.engine_args import EngineArgs
 from optiserve.plan.shape import ModelShape
 from optiserve.records.candidate import FlagValue, Settings

@@ -6,11 +6,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from optiserve.flags import versions
+from optiserve.flags.versions import Version
 from optiserve.gpus.catalogue import Card
-from optiserve.plan import quantization, versions
+from optiserve.plan import quantization
 from optiserve.plan.quantization import Quantization
 from optiserve.plan.shape import ModelShape
-from optiserve.plan.versions import Version
 from optiserve.records.candidate import FlagValue, Settings
 from optiserve.records.errors import InputError
 

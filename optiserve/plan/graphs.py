@@ -1,7 +1,7 @@
 """Which steps vLLM captures as CUDA graphs, by card and release."""
 
+from optiserve.flags import versions
 from optiserve.gpus.catalogue import Card
-from optiserve.plan import versions
 from optiserve.plan.engine_args import EngineArgs
 
 LARGEST_GRAPH = 512

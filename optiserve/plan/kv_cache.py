@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from optiserve.plan import versions
+from optiserve.flags import versions
 from optiserve.plan.engine_args import EngineArgs
 from optiserve.plan.shape import Attention, Layer, ModelShape, State
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from optiserve.flags import versions
 from optiserve.gpus.catalogue import Card
-from optiserve.plan import versions
 from optiserve.plan.engine_args import GIB, EngineArgs
 from optiserve.plan.overhead import CUDA_CONTEXT, Overhead
 from optiserve.plan.shape import ModelShape

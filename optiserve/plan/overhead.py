@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from optiserve.flags import versions
 from optiserve.gpus.catalogue import Card
-from optiserve.plan import versions, weights
+from optiserve.plan import weights
 from optiserve.plan.engine_args import GIB, EngineArgs
 from optiserve.plan.graphs import captured_graphs
 from optiserve.plan.shape import ModelShape

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from optiserve.flags import versions
 from optiserve.gpus.catalogue import CARDS, find_card
-from optiserve.plan import rules, versions
+from optiserve.plan import rules
 from optiserve.plan.defaults import effective_settings
 from optiserve.plan.engine_args import GIB, EngineArgs, engine_args
 from optiserve.plan.fit import Correction, Fit, Plan

@@ -5,10 +5,10 @@ from typing import TypeAlias
 
 from optiserve.config.benchmark import Workload
 from optiserve.config.dimension import Dimension
-from optiserve.config.flag_help import FlagHelp
-from optiserve.config.flag_names import PARALLEL_SIZES
 from optiserve.config.study import StudyConfig
-from optiserve.plan import versions
+from optiserve.flags import versions
+from optiserve.flags.help import FlagHelp
+from optiserve.flags.parallelism import PARALLEL_SIZES
 from optiserve.plan.engine_args import switch, whole
 from optiserve.plan.planner import Planner
 from optiserve.plan.resolve import TEXT_ONLY, resolve_settings

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from optiserve.plan import versions
+from optiserve.flags import versions
 from optiserve.plan.engine_args import GIB
 from optiserve.plan.families import parsers
 from optiserve.plan.overhead import CUDA_CONTEXT

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from optiserve.config.dimension import is_number
-from optiserve.config.flag_names import PARALLEL_SIZES
+from optiserve.flags.parallelism import PARALLEL_SIZES
 from optiserve.records.phrases import CLIENT_LATE, CLIENT_SATURATED
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import Side

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
-from optiserve.config.flags import gpus_needed
-from optiserve.measure.verdict import best_of
+from optiserve.flags.parallelism import gpus_needed
 from optiserve.records.candidate import FlagValue
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import Repeat, TrialResult
+from optiserve.scoring.verdict import best_of
 from optiserve.store.stored import StoredRun
 
 

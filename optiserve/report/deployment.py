@@ -9,10 +9,12 @@ from typing import Any
 
 import yaml
 
-from optiserve.config.flags import FlagHelp, gpus_needed, serve_command
-from optiserve.config.json_flags import merge_dotted
 from optiserve.config.secrets import REDACTED, redact_settings
-from optiserve.plan.versions import NEWEST
+from optiserve.flags.help import FlagHelp
+from optiserve.flags.json_fields import merge_dotted
+from optiserve.flags.parallelism import gpus_needed
+from optiserve.flags.rendering import serve_command
+from optiserve.flags.versions import NEWEST
 from optiserve.records.candidate import FlagValue
 from optiserve.records.machine import is_cpu_build
 from optiserve.records.phrases import CPU_CACHE_CHOSEN

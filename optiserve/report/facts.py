@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from optiserve.config.benchmark import Run
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.dimension import Dimension
 from optiserve.config.study import StudyConfig
 from optiserve.report.wording import count, listing, setting
@@ -49,7 +49,7 @@ def slo_text(config: StudyConfig) -> str:
     return f"{listing(shown)} for {100 * config.slo.attainment:g}% of requests"
 
 
-def load_text(run: Run) -> str:
+def load_text(run: BenchmarkRun) -> str:
     workload = run.workload
     if workload is None:
         options = run.model_dump(mode="json", include={"profile", "constraints", "data", "args"})

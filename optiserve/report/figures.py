@@ -11,13 +11,13 @@ from typing import Any, Literal, TypeAlias
 
 import plotly.graph_objects as go
 
-from optiserve.measure.figures import unit
 from optiserve.records.errors import InputError
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import compare
 from optiserve.report.curves import CurvePoint, knee, load_points, pareto_front, time_by_phase
 from optiserve.report.effects import LARGEST_NON_EFFECT, setting_effects
 from optiserve.report.run import Run
+from optiserve.scoring.figures import unit
 
 __all__ = [
     "finalists",

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from optiserve.config.study import StudyConfig
-from optiserve.measure.metrics import measured, met
 from optiserve.records.run import RunStatus
 from optiserve.records.trial import Repeat, TrialResult
 from optiserve.records.verdict import Verdict
+from optiserve.scoring.metrics import measured, met
 from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun, read_run
 from optiserve.store.tables import Row, metrics_row, repeat_rows, settings_row, trial_row

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from optiserve.config.dimension import is_number
-from optiserve.measure.drift import drift
-from optiserve.measure.figures import unit
 from optiserve.records.candidate import FlagValue
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import Comparison, Side, mean
 from optiserve.report.pressure import pressure_on
 from optiserve.report.wording import count, duration, number, setting
+from optiserve.scoring.drift import drift
+from optiserve.scoring.figures import unit
 from optiserve.store.stored import StoredRun
 
 FEWEST_FOR_P99 = 299

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from optiserve.scoring.noise import Noise
 from optiserve.search.history import History, Observation
-from optiserve.search.noise import Noise
 
 
 def rank_finalists(history: History) -> list[Observation]:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from optiserve.records.candidate import Candidate
+from optiserve.scoring.noise import Noise
 from optiserve.search.gaussian_process import GaussianProcess
 from optiserve.search.history import Observation, utility
-from optiserve.search.noise import Noise
 from optiserve.search.priors import EarlierRun, Guess, Prior
 from optiserve.search.space import Point, Space
 from optiserve.search.surrogate import Places, ScoreModel

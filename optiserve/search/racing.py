@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from optiserve.scoring.noise import Noise
 from optiserve.search.history import History, utility
-from optiserve.search.noise import Noise
 
 _DOUBT = 0.5
 """Standard errors by which a trial may trail the bar and still be measured again."""

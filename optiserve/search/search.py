@@ -10,6 +10,7 @@ import optuna
 from optiserve.config.study import StudyConfig
 from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.failure import Failure, FailureKind
+from optiserve.records.screen import Screen
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.search import racing
 from optiserve.search.finalists import rank_finalists
@@ -21,7 +22,6 @@ from optiserve.search.samplers.blind import GridSampler, RandomSampler
 from optiserve.search.samplers.one_at_a_time import OneAtATimeSampler
 from optiserve.search.samplers.sampler import Sampler
 from optiserve.search.samplers.stock import StockSampler
-from optiserve.search.screen import Screen
 from optiserve.search.space import Point, Space
 
 _MOST_EXAMINED = 20_000

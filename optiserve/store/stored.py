@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from optiserve.config.dump import load_stored
-from optiserve.config.flags import FlagHelp
 from optiserve.config.study import StudyConfig
+from optiserve.flags.help import FlagHelp
 from optiserve.records.errors import InputError
 from optiserve.records.request import LoadLevel
 from optiserve.records.run import FORMAT_VERSION, RunState

@@ -7,7 +7,7 @@ An earlier release sent nothing for `enable-x: false` to vLLM 0.33 and later, an
 from collections.abc import Iterable
 from contextlib import suppress
 
-from optiserve.config.flags import render_flags
+from optiserve.flags.rendering import render_flags
 from optiserve.records.trial import TrialResult
 from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun

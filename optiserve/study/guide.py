@@ -1,6 +1,6 @@
 """What the loop may know of a candidate before it is launched."""
 
-from optiserve.config.benchmark import Run
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.records.candidate import Candidate
 from optiserve.records.trial import TrialResult
 
@@ -11,7 +11,7 @@ class Guide:
     def kv_tokens(self, candidate: Candidate) -> int | None:
         return None
 
-    def capacity(self, candidate: Candidate, run: Run) -> float | None:
+    def capacity(self, candidate: Candidate, run: BenchmarkRun) -> float | None:
         """A first guess for the load search, in requests a second."""
         return None
 

@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from optiserve.cluster.worker import Worker
-from optiserve.measure.drift import drift_in_planned_rounds
-from optiserve.measure.verdict import best_of, decide
 from optiserve.records.machine import Machine
 from optiserve.records.run import SearchEnd
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.records.verdict import Verdict
+from optiserve.records.worker import Worker
+from optiserve.scoring.drift import drift_in_planned_rounds
+from optiserve.scoring.verdict import best_of, decide
 from optiserve.search.search import Search, uses_a_trial
+from optiserve.study.budget import Timetable
 from optiserve.study.context import Context
-from optiserve.study.crew import Crew, Fits
-from optiserve.study.hopeless import common_failure
+from optiserve.study.dispatcher import Crew, Fits
 from optiserve.study.observer import Standing
-from optiserve.study.timetable import Timetable
+from optiserve.study.repeated_failure import common_failure
 
 T = TypeVar("T")
 

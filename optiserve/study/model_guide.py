@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 
-from optiserve.config.benchmark import Run
-from optiserve.config.flags import FlagHelp, gpus_needed
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.secrets import redact_settings
 from optiserve.config.study import StudyConfig
-from optiserve.measure.figures import unit
+from optiserve.flags.help import FlagHelp
+from optiserve.flags.lossy import lossy_differences
+from optiserve.flags.parallelism import gpus_needed
 from optiserve.plan.fit import Plan
-from optiserve.plan.lossy import lossy_differences
 from optiserve.plan.planner import Planner
 from optiserve.plan.proposal import propose_space
 from optiserve.plan.rules import contradiction
@@ -20,6 +20,7 @@ from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Machine, Slot
 from optiserve.records.trial import TrialResult
+from optiserve.scoring.figures import unit
 from optiserve.search.priors import Guess
 from optiserve.study.guide import Guide
 
@@ -81,7 +82,7 @@ class ModelGuide(Guide):
         plan = self._plan(candidate)
         return plan.kv_cache_tokens if plan else None
 
-    def capacity(self, candidate: Candidate, run: Run) -> float | None:
+    def capacity(self, candidate: Candidate, run: BenchmarkRun) -> float | None:
         plan = self._plan(candidate)
         if self._planner is None or plan is None or run.workload is None:
             return None

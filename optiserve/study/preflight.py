@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from optiserve.cluster.slots import local_slots
-from optiserve.config.engine import EngineFactory
-from optiserve.config.flags import FlagHelp, gpu_counts
+from optiserve.config.gpu_fit import gpu_counts
 from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.engine import simulated_factory
 from optiserve.engines.vllm.engine import VllmEngine
 from optiserve.engines.vllm.installed import require_vllm
+from optiserve.flags.help import FlagHelp
 from optiserve.gpus.nvml import visible_gpus
 from optiserve.plan.planner import Planner
 from optiserve.plan.proposal import fewest_gpus
+from optiserve.records.engine import EngineFactory
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Gpu, Machine, Slot
 from optiserve.study.observer import Observer

@@ -10,16 +10,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TypeAlias
 
-from optiserve.cluster.worker import Worker
 from optiserve.config.dump import dump_config
-from optiserve.config.engine import EngineFactory
 from optiserve.config.identity import study_identity
 from optiserve.config.study import StudyConfig
 from optiserve.records.candidate import Candidate
+from optiserve.records.engine import EngineFactory
 from optiserve.records.errors import OptiserveError
 from optiserve.records.failure import StepFailed
 from optiserve.records.machine import Machine, Slot
 from optiserve.records.run import RunState
+from optiserve.records.worker import Worker
 from optiserve.search.search import Search
 from optiserve.store.claim import claim_new
 from optiserve.store.database import check_storage, open_study

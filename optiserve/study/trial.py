@@ -5,19 +5,19 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Literal, TypeAlias, TypeVar
 
-from optiserve.cluster.worker import Worker
-from optiserve.config.benchmark import Run
-from optiserve.config.flags import gpus_needed
-from optiserve.measure.capacity import LoadSearch, Probe, steady
-from optiserve.measure.policy import check_failures
-from optiserve.measure.refusals import diagnose
-from optiserve.measure.tally import Tally
+from optiserve.config.benchmark import BenchmarkRun
+from optiserve.flags.parallelism import gpus_needed
 from optiserve.records.errors import OptiserveError
 from optiserve.records.events import Event, LogText
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.measurement import Backlog, Measurement, ServerFacts
 from optiserve.records.request import LoadLevel
 from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.records.worker import Worker
+from optiserve.scoring.capacity import LoadSearch, Probe, steady
+from optiserve.scoring.policy import check_failures
+from optiserve.scoring.refusals import diagnose
+from optiserve.scoring.tally import Tally
 from optiserve.study.context import Context
 
 Race: TypeAlias = Callable[[Trial, Sequence[float]], Awaitable[str | None]]
@@ -78,7 +78,7 @@ class Attempt:
         self._result = replace(self._result, server=server)
         self._warnings += server.warnings
 
-    async def _find_load(self, run: Run) -> None:
+    async def _find_load(self, run: BenchmarkRun) -> None:
         if run.workload is None or not run.workload.capacity or self._config.slo is None:
             return
         seconds = self._context.run.state.load_seconds
@@ -195,14 +195,16 @@ class Attempt:
         seed = self._context.seed(kind, self._stage, name, index, self._back_offs[name])
         return Repeat(name, index, seed, levels=[], seconds=0.0, kind=kind)
 
-    async def _measure(self, load: Run, seed: int, give_up: Backlog | None = None) -> Measurement:
+    async def _measure(
+        self, load: BenchmarkRun, seed: int, give_up: Backlog | None = None
+    ) -> Measurement:
         self._keep_to_budget(load)
         measurement = await self._step(self._worker.measure(load, seed, give_up))
         if load.name not in self._searches:
             return measurement
         return replace(measurement, levels=[steady(level) for level in measurement.levels])
 
-    def _keep_to_budget(self, load: Run) -> None:
+    def _keep_to_budget(self, load: BenchmarkRun) -> None:
         """A study that has no result yet goes on: a late answer is worth more than none."""
         budget, context = self._config.optimization.budget, self._context
         if budget is None:
@@ -226,7 +228,7 @@ class Attempt:
             raise StepFailed(FailureKind.MISSED_SLO, self._searches[name].missed)
         self._loads[name] = self._loads[name].at_rate(found.rate, found.requests)
 
-    def _first_guess(self, run: Run) -> float | None:
+    def _first_guess(self, run: BenchmarkRun) -> float | None:
         """The nearest trial's capacity, scaled by how the model expects ours to differ from it."""
         ours = self._trial.candidate
 

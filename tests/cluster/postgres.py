@@ -9,7 +9,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from optiserve.load.process import Process
+from optiserve.processes.process import Process
 
 
 def programs():

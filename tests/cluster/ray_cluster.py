@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optiserve.cluster.connection import isolated_environment
-from optiserve.load.process import Process
+from optiserve.processes.process import Process
 
 READY = "cluster: "
 

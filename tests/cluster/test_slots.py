@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from optiserve.cluster.nodes import Node, NoRoom, assign
 from optiserve.cluster.slots import local_slots, share_of
-from optiserve.config.loading import parse_config
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Gpu
+from optiserve.study.loading import parse_config
 
 PARALLEL = {"mode": "local_parallel"}
 

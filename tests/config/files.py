@@ -6,9 +6,9 @@ import textwrap
 
 import pytest
 
-from optiserve.config.flags import FlagHelp
-from optiserve.config.loading import load_config, parse_config
+from optiserve.flags.help import FlagHelp
 from optiserve.records.errors import InputError
+from optiserve.study.loading import load_config, parse_config
 
 BASE = {
     "server": "{model: org/model}",

@@ -12,9 +12,10 @@ import pytest
 from optiserve.cli.init import init
 from optiserve.cli.validate import validate
 from optiserve.config.fields import Section
-from optiserve.config.loading import SECTIONS, load_config
+from optiserve.config.loading import SECTIONS
 from optiserve.config.study import StudyConfig
 from optiserve.records.errors import InputError
+from optiserve.study.loading import load_config
 from tests.config.files import write
 from tests.standin.harness import StandIn
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from optiserve.config.dump import dump_config, load_stored
-from optiserve.config.loading import load_config
 from optiserve.records.errors import InputError
+from optiserve.study.loading import load_config
 from tests.config.files import load, refusal, study
 from tests.report.runs import command
 

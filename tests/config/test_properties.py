@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from optiserve.config.commented import commented_study
 from optiserve.config.dimension import Dimension
 from optiserve.config.dump import dump_config, load_stored
-from optiserve.config.flags import render_flags
-from optiserve.config.importers.detect import import_text
-from optiserve.config.loading import load_config, parse_config
+from optiserve.flags.rendering import render_flags
+from optiserve.formats.detect import import_text
 from optiserve.records.errors import InputError
+from optiserve.study.loading import load_config, parse_config
 from tests.config.files import HELP, parser, study
 from tests.config.test_vllm_optimizer import EVERY_KEY
 

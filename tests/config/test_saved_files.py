@@ -3,8 +3,8 @@
 import pytest
 
 from optiserve.config.dump import dump_config
-from optiserve.config.loading import load_config
 from optiserve.records.errors import InputError
+from optiserve.study.loading import load_config
 from tests.config.files import load, refusal
 
 CLEAN = """\

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from optiserve.config.flags import render_flags
+from optiserve.flags.rendering import render_flags
 from tests.config.files import load, refusal, study
 
 EVERY_KEY = """

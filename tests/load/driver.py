@@ -3,10 +3,10 @@
 import os
 from collections import Counter
 
-from optiserve.config.benchmark import Run
-from optiserve.config.loading import parse_config
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.load.generator import Target, load_generator
 from optiserve.records.events import LogText
+from optiserve.study.loading import parse_config
 
 KEY = "sk-quite-secret-0123456789"
 
@@ -53,7 +53,7 @@ class Driver:
         """Against a stand-in that serves the name `served`, unless `target` says otherwise."""
         self.events = []
         target = Target(url, **{"model": "served", "tokenizer": self.model, **target})
-        run = Run.model_validate({"name": "test", **options})
+        run = BenchmarkRun.model_validate({"name": "test", **options})
         return self.generator.run(target, run, seed, timeout, self.events.append)
 
     @property

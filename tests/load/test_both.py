@@ -6,10 +6,10 @@ import threading
 
 import pytest
 
-from optiserve.measure.metrics import summarize
-from optiserve.measure.policy import check_failures
 from optiserve.records.events import Progress
 from optiserve.records.failure import FailureKind
+from optiserve.scoring.metrics import summarize
+from optiserve.scoring.policy import check_failures
 from tests.load.driver import KEY, serve, statuses, workload
 
 

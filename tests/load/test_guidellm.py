@@ -13,12 +13,12 @@ import psutil
 import pytest
 from scipy import stats
 
-from optiserve.measure.metrics import measured, summarize
-from optiserve.measure.policy import check_failures
 from optiserve.records.errors import InputError
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.scoring.metrics import measured, summarize
+from optiserve.scoring.policy import check_failures
 from tests.load.driver import Driver, serve, statuses, workload
-from tests.load.test_process import alive, eventually
+from tests.processes.test_process import alive, eventually
 
 TEXT = {"kind": "synthetic_text", "prompt_tokens": 48, "output_tokens": 4}
 

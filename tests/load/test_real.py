@@ -12,10 +12,10 @@ import pytest
 from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
-from optiserve.load.process import Process
-from optiserve.measure.metrics import summarize
+from optiserve.processes.process import Process
 from optiserve.records.errors import InputError
 from optiserve.records.events import Progress
+from optiserve.scoring.metrics import summarize
 from tests.load.driver import KEY, Driver, serve, statuses, workload
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from optiserve.measure.policy import check_failures
 from optiserve.records.errors import OptiserveError
 from optiserve.records.failure import FailureKind
+from optiserve.scoring.policy import check_failures
 from tests.load.driver import KEY, serve, workload
 from tests.studies import run_here, standin_study
 

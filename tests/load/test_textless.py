@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from optiserve.config.study import Slo
-from optiserve.measure.metrics import summarize
+from optiserve.scoring.metrics import summarize
 from tests.load.driver import serve, statuses, workload
 
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"

@@ -1,10 +1,10 @@
 """`tune: auto`, and the planner's part in a study."""
 
-from optiserve.config.flag_help import FlagHelp
 from optiserve.config.gpu_fit import gpu_counts
-from optiserve.config.loading import parse_config
+from optiserve.flags.help import FlagHelp
 from optiserve.plan.proposal import fewest_gpus, propose_space
 from optiserve.records.failure import FailureKind
+from optiserve.study.loading import parse_config
 from tests.plan.models import SPARSE, planner
 from tests.studies import run_simulated
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from optiserve.flags.lossy import lossy_changes
 from optiserve.plan.assessment import assess
 from optiserve.plan.families import parsers
-from optiserve.plan.lossy import lossy_changes
 from optiserve.plan.resolve import resolve_settings
 from tests.plan.models import DENSE, HYBRID, MULTIMODAL, planner
 

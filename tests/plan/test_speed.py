@@ -6,13 +6,13 @@ import pytest
 
 from optiserve.config.benchmark import Workload
 from optiserve.config.study import Slo
+from optiserve.flags.versions import NEWEST
 from optiserve.gpus.catalogue import find_card
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.engine_args import engine_args
 from optiserve.plan.model import read_model
 from optiserve.plan.speed import Lengths, expected_score, predict
 from optiserve.plan.step_time import StepTime, ridge_point
-from optiserve.plan.versions import NEWEST
 
 DENSE = read_model("Qwen/Qwen3-8B", simulated=True)
 SMALL = {

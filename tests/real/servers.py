@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import httpx
 
 from optiserve.engines.vllm.environment import SILENT
-from optiserve.load.process import Process
+from optiserve.processes.process import Process
 
 QUIET = {
     **SILENT,

@@ -6,7 +6,7 @@ import shlex
 import pytest
 from huggingface_hub import snapshot_download
 
-from optiserve.measure.quality import check_output
+from optiserve.scoring.quality import check_output
 from optiserve.store.stored import read_run
 from tests.network_trace import outside, traced_addresses
 from tests.real.servers import serving

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from optiserve.config.flags import FlagHelp, check_flags, serve_command
+from optiserve.config.flag_checks import check_flags
 from optiserve.engines.vllm.applied import SelfReport, differences
+from optiserve.flags.help import FlagHelp
+from optiserve.flags.rendering import serve_command
 from optiserve.records.candidate import Candidate
 from optiserve.records.failure import StepFailed
 from optiserve.store.files import write_record

@@ -9,7 +9,7 @@ import json
 from functools import cache
 from pathlib import Path
 
-from optiserve.config.flags import FlagHelp
+from optiserve.flags.help import FlagHelp
 
 FOLDER = Path(__file__).parent
 BUILDS = ("official", "cpu")

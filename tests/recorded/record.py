@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from optiserve.config.flags import render_flags
+from optiserve.flags.rendering import render_flags
 from tests.emulated import machine
 from tests.real.servers import cpu_environment, output_of, serving
 from tests.real.studies import MODEL, SERVER

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from optiserve.config.loading import parse_config
 from optiserve.records.candidate import Candidate
 from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.run import RunState
@@ -16,6 +15,7 @@ from optiserve.records.trial import Trial, TrialResult
 from optiserve.report.effects import setting_effects
 from optiserve.store.layout import Layout
 from optiserve.store.stored import StoredRun
+from optiserve.study.loading import parse_config
 
 SPACE = {"a": [1, 2, 3], "b": [1, 2, 3], "c": [1, 2, 3]}
 GRID = [dict(zip(SPACE, point, strict=True)) for point in itertools.product(*SPACE.values())]

@@ -7,12 +7,12 @@ import sys
 import pytest
 import yaml
 
-from optiserve.config.flags import render_flags
-from optiserve.config.loading import load_config
+from optiserve.flags.rendering import render_flags
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.report.export import FORMATS, export_trial, launch_command
 from optiserve.report.html import write_report
 from optiserve.store.stored import read_run
+from optiserve.study.loading import load_config
 from tests.report.runs import command, quick_run, rewrite
 
 AWKWARD = 'it\'s $(id) `id` "$HOME" <b>;\nx: é'

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 import optiserve
+from optiserve.commands.rescore import rescore
 from optiserve.engines.simulated.engine import SimulatedEngine
 from optiserve.records.errors import InputError
-from optiserve.report.rescore import rescore
 from optiserve.store.stored import read_run
 from tests.report.runs import command, quick_run, small_run
 from tests.studies import run_here, simulated_study

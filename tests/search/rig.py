@@ -1,11 +1,11 @@
 """A search driven by a formula, with no engine."""
 
-from optiserve.config.loading import parse_config
 from optiserve.records.candidate import Candidate
 from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.trial import TrialResult
 from optiserve.search.search import Search
 from optiserve.store.database import create_study
+from optiserve.study.loading import parse_config
 
 PLANE = {"x": {"min": 0, "max": 20, "step": 1}, "y": {"min": 0, "max": 20, "step": 1}}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from optiserve.load.process import Process
+from optiserve.processes.process import Process
 from tests.standin import journal
 from tests.standin.model import write_model
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from optiserve.measure.metrics import summarize
 from optiserve.records.candidate import Candidate
 from optiserve.records.trial import Trial, TrialResult
+from optiserve.scoring.metrics import summarize
 from optiserve.store.files import read_record, write_record
 from optiserve.store.tables import results_csv
-from tests.measure.samples import launch
+from tests.scoring.samples import launch
 from tests.studies import run_here, run_simulated, standin_study
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from optiserve.cluster.local_worker import LocalWorker
 from optiserve.records.machine import Machine, Slot
 from optiserve.records.measurement import Measurement, ServerFacts
 from optiserve.search.search import Search
@@ -9,9 +10,8 @@ from optiserve.store.database import create_study
 from optiserve.store.memory import MemoryRun
 from optiserve.study.clock import VirtualClock
 from optiserve.study.context import Context
-from optiserve.study.local_worker import LocalWorker
 from optiserve.study.loop import run_loop
-from tests.measure.samples import config_with, level
+from tests.scoring.samples import config_with, level
 
 LAUNCH_SECONDS, REPEAT_SECONDS = 100, 10
 

@@ -6,10 +6,10 @@ import threading
 
 import pytest
 
-from optiserve.config.loading import parse_config
 from optiserve.records.errors import InputError
 from optiserve.records.failure import FailureKind
 from optiserve.store import database
+from optiserve.study.loading import parse_config
 from optiserve.study.observer import Observer
 from tests.studies import latest, result_of, run_here, simulated_study, standin_study
 

@@ -5,7 +5,7 @@ from optuna.trial import TrialState
 
 from optiserve.records.errors import OptiserveError
 from optiserve.records.failure import FailureKind, StepFailed
-from tests.measure.samples import level
+from tests.scoring.samples import level
 from tests.study.scripted import LAUNCH_SECONDS, Script
 
 NO_RERUNS = {"finalist_validation": False}

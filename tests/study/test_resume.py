@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from optiserve.config.identity import study_identity
-from optiserve.config.loading import parse_config
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.measurement import Completion
 from optiserve.store.database import open_study
 from optiserve.store.files import write_record
 from optiserve.store.stored import read_run
+from optiserve.study.loading import parse_config
 from optiserve.study.observer import Observer
 from tests.studies import latest, merged, result_of, run_here, simulated_study, standin_study
 from tests.study.watch import Halted, Watch, halted

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from optiserve.config.benchmark import Run
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.records.candidate import Candidate
 from optiserve.records.errors import OptiserveError
 from optiserve.records.events import Emit
@@ -48,7 +48,7 @@ class ReplayEngine:
         self._level = score * self._jitter(self._recording.noise / 2)
         return ServerFacts(LAUNCH_SECONDS)
 
-    def measure(self, run: Run, seed: int, give_up: Backlog | None = None) -> Measurement:
+    def measure(self, run: BenchmarkRun, seed: int, give_up: Backlog | None = None) -> Measurement:
         """A table holds no requests, so one stands in for them all."""
         request = Request("ok", 0.0, REPEAT_SECONDS, None, None, 0, 0)
         reported = {SCORE: self._level * self._jitter(self._recording.noise)}

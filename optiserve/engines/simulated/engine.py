@@ -5,14 +5,13 @@ import math
 import random
 from collections.abc import Mapping
 
-from optiserve.config.benchmark import Run
-from optiserve.config.engine import EngineFactory
-from optiserve.config.flags import serve_command
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.metrics import OWN
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.runs import traffic_of
 from optiserve.engines.simulated.server import Server, unmodelled
+from optiserve.flags.rendering import serve_command
 from optiserve.gpus.catalogue import CUDA_RESERVED_GIB, find_card
 from optiserve.plan.hardware import Hardware
 from optiserve.plan.model import read_model
@@ -20,6 +19,7 @@ from optiserve.plan.planner import Planner
 from optiserve.plan.shape import ModelShape
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import Candidate
+from optiserve.records.engine import EngineFactory
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
@@ -121,7 +121,7 @@ class SimulatedEngine:
             warnings=unmodelled(self._config),
         )
 
-    def measure(self, run: Run, seed: int, give_up: Backlog | None = None) -> Measurement:
+    def measure(self, run: BenchmarkRun, seed: int, give_up: Backlog | None = None) -> Measurement:
         server = self._server
         if server is None:
             raise StepFailed(FailureKind.CRASHED, "the simulated server is not running")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from optiserve.config.benchmark import Run, Workload
+from optiserve.config.benchmark import BenchmarkRun, Workload
 from optiserve.engines.simulated.traffic import Length, Traffic
 from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import InputError
@@ -24,7 +24,7 @@ _BENCH_ARGS = {
 }
 
 
-def traffic_of(run: Run) -> list[Traffic]:
+def traffic_of(run: BenchmarkRun) -> list[Traffic]:
     """One for each of its load levels. Raises `InputError` for what cannot be simulated."""
     try:
         if run.workload is not None:
@@ -52,7 +52,7 @@ def _workload(workload: Workload) -> Traffic:
     )
 
 
-def _guidellm(run: Run, profile: Mapping[str, FlagValue]) -> list[Traffic]:
+def _guidellm(run: BenchmarkRun, profile: Mapping[str, FlagValue]) -> list[Traffic]:
     if [data["kind"] for data in run.data] != ["synthetic_text"]:
         raise ValueError("its data must be one synthetic_text entry")
     data = run.data[0]

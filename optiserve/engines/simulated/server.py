@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 
 from optiserve.config.study import StudyConfig
-from optiserve.engines.simulated.client import Client, Frontend
-from optiserve.engines.simulated.scheduler import Limits, Scheduler
 from optiserve.engines.simulated.traffic import Traffic
 from optiserve.plan.engine_args import whole
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import Settings
 from optiserve.records.measurement import Backlog, GpuUsage, Measurement, ServerCounters
 from optiserve.records.request import LoadLevel, Request
+from optiserve.simulation.client import Client, Frontend
+from optiserve.simulation.scheduler import Limits, Scheduler
 
 MODELLED = frozenset(
     {

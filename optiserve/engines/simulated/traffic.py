@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from optiserve.engines.simulated.sequence import Sequence
+from optiserve.simulation.sequence import Sequence
 
 
 @dataclass(frozen=True)

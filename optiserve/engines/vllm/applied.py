@@ -13,11 +13,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from optiserve.config.fields import read_number
-from optiserve.config.flag_help import Flag, FlagHelp
-from optiserve.config.flags import meaning
-from optiserve.config.json_flags import merge_dotted
 from optiserve.config.secrets import REDACTED, is_secret
+from optiserve.flags.help import Flag, FlagHelp
+from optiserve.flags.json_fields import merge_dotted
+from optiserve.flags.numbers import read_number
+from optiserve.flags.rendering import meaning
 from optiserve.records.candidate import FlagValue, Settings
 
 # Where vLLM keeps a flag's final value. All of the scheduler's are compared too. Flags that it

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
-from optiserve.config.json_flags import merge_dotted
 from optiserve.config.secrets import redact_settings
 from optiserve.engines.vllm.environment import compile_root
+from optiserve.flags.json_fields import merge_dotted
 from optiserve.records.candidate import Settings
 
 # Two launches that differ in one of these are sure to compile into different folders.

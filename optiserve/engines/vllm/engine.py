@@ -11,11 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from optiserve.config.benchmark import Run
-from optiserve.config.flags import gpus_needed, serve_command
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
-from optiserve.config.timeouts import benchmark_timeout
 from optiserve.engines.vllm import environment as environments
 from optiserve.engines.vllm import ports
 from optiserve.engines.vllm.applied import differences
@@ -25,12 +23,15 @@ from optiserve.engines.vllm.installed import InstalledVllm, fill_in, require_vll
 from optiserve.engines.vllm.monitor import Monitor
 from optiserve.engines.vllm.server import Launch, Server
 from optiserve.engines.vllm.weights import Weights
+from optiserve.flags.parallelism import gpus_needed
+from optiserve.flags.rendering import serve_command
 from optiserve.gpus.nvml import find_gpus
 from optiserve.gpus.sampling import FreeMemory
 from optiserve.load.client import bypass_proxy
 from optiserve.load.generator import LoadGenerator, Target, load_generator
-from optiserve.load.process import Process
+from optiserve.load.timeouts import benchmark_timeout
 from optiserve.load.tokenizer import Tokenizer
+from optiserve.processes.process import Process
 from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.events import Emit, LogText, Progress
@@ -127,7 +128,7 @@ class VllmEngine:
             self._caches_prefixes = facts.prefix_caching is not False
             return facts
 
-    def measure(self, run: Run, seed: int, give_up: Backlog | None = None) -> Measurement:
+    def measure(self, run: BenchmarkRun, seed: int, give_up: Backlog | None = None) -> Measurement:
         with self._step() as started:
             server = self._running()
             self._emit(Progress("draining"))

@@ -13,11 +13,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from optiserve.config.flags import FlagHelp, check_flags
+from optiserve.config.flag_checks import check_flags
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.engines.vllm.environment import SILENT, cache_folder
-from optiserve.load.process import Process
+from optiserve.flags.help import FlagHelp
+from optiserve.processes.process import Process
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Slot
 

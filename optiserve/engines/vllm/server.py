@@ -15,7 +15,7 @@ from optiserve.engines.vllm.client import Client, NoAnswer, Refused
 from optiserve.engines.vllm.environment import api_servers
 from optiserve.engines.vllm.log import ServerLog
 from optiserve.load.generator import Target
-from optiserve.load.process import Process
+from optiserve.processes.process import Process
 from optiserve.records.candidate import Settings
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.measurement import ServerFacts

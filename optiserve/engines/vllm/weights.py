@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optiserve.engines.vllm import download
-from optiserve.load.process import Process
+from optiserve.processes.process import Process
 from optiserve.records.candidate import Settings
 from optiserve.records.failure import FailureKind, StepFailed
 

@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from optiserve.config.benchmark import Run
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.load.client import Bottleneck, client_environment, core_count, python_path
 from optiserve.load.generator import LoadResult, Target, without_secrets
 from optiserve.load.guidellm.job import ABANDON, READY, Job
 from optiserve.load.guidellm.release import require_pinned_release
-from optiserve.load.process import Process
 from optiserve.load.tokenizer import Tokenizer
+from optiserve.processes.process import Process
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
@@ -66,7 +66,9 @@ class GuideLlm:
             self._ask(tokenizer, _IMPORT_SECONDS, lambda event: None)
         self._checked.add(tokenizer)
 
-    def run(self, target: Target, run: Run, seed: int, timeout: float, emit: Emit) -> LoadResult:
+    def run(
+        self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
+    ) -> LoadResult:
         self._abandoned.clear()
         result = self._ask(Job(target, run, seed, self._slo, Path.cwd()), timeout, emit)
         return without_secrets(result, self._redactor)
@@ -206,7 +208,7 @@ class _Child:
         self._messages.put(_GONE)
 
 
-def _makes_text(run: Run) -> bool:
+def _makes_text(run: BenchmarkRun) -> bool:
     """Whether GuideLLM makes up the run's prompts, which is all that it needs a tokenizer for."""
     if run.workload is not None:
         return run.workload.dataset is None

@@ -9,7 +9,7 @@ place of a job is only loaded, and its result is empty. A child that finds Guide
 from dataclasses import dataclass
 from pathlib import Path
 
-from optiserve.config.benchmark import Run
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.study import Slo
 from optiserve.load.generator import Target
 
@@ -20,7 +20,7 @@ ABANDON = "abandon"
 @dataclass(frozen=True)
 class Job:
     target: Target
-    run: Run
+    run: BenchmarkRun
     seed: int
     slo: Slo | None
     cwd: Path

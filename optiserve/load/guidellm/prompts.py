@@ -13,12 +13,12 @@ from datasets import Dataset
 from guidellm.data import DatasetDeserializerFactory, FinalizerRegistry, PreprocessorRegistry
 from guidellm.data.loaders.torch import DatasetsIterator
 
-from optiserve.load.dataset import draw_prompts, lap_tag
 from optiserve.load.guidellm.job import Job
 from optiserve.load.guidellm.senders import ADAPTER_COLUMN
 from optiserve.load.guidellm.tokenizer import load_tokenizer
 from optiserve.load.tokenizer import Tokenizer
 from optiserve.records.errors import InputError
+from optiserve.traffic.dataset import draw_prompts, lap_tag
 
 
 class Prompts:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from optiserve.config.benchmark import Run, Workload
+from optiserve.config.benchmark import BenchmarkRun, Workload
 from optiserve.config.study import StudyConfig
 from optiserve.load.generator import Target
 from optiserve.records.candidate import FlagValue
@@ -19,7 +19,7 @@ _SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p", "seed", "repetitio
 
 
 def options(
-    target: Target, run: Run, seed: int, config: StudyConfig, folder: Path
+    target: Target, run: BenchmarkRun, seed: int, config: StudyConfig, folder: Path
 ) -> dict[str, FlagValue]:
     """Our defaults, the run's own options over them, and where to send load and results."""
     if run.request_format not in _BACKENDS:
@@ -134,7 +134,7 @@ def _percentiles(config: StudyConfig) -> list[str]:
     return sorted({"50", "95", "99", *named}, key=float)
 
 
-def _own_seed(run: Run) -> int:
+def _own_seed(run: BenchmarkRun) -> int:
     try:
         return int(str(run.args.get("seed", 0)))
     except ValueError:

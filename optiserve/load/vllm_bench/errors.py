@@ -7,10 +7,10 @@ from typing import Any
 
 import httpx
 
-from optiserve.load.dataset import Prompt
 from optiserve.load.generator import Target
 from optiserve.load.stream import refusal
 from optiserve.records.candidate import FlagValue
+from optiserve.traffic.dataset import Prompt
 
 _STATUSES = {status.phrase: status.value for status in HTTPStatus if status >= 400}
 _ANSWER_SECONDS = 10.0

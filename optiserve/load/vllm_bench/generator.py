@@ -13,19 +13,19 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from optiserve.config.benchmark import Run, Workload
+from optiserve.config.benchmark import BenchmarkRun, Workload
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
-from optiserve.load import dataset
 from optiserve.load.client import Bottleneck, bypass_proxy, client_environment, python_path
 from optiserve.load.generator import LoadResult, Target, without_secrets
-from optiserve.load.process import Process
 from optiserve.load.tokenizer import REMEDY, Tokenizer
 from optiserve.load.vllm_bench import arguments, errors, report
+from optiserve.processes.process import Process
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.phrases import STOPPED_EARLY
+from optiserve.traffic import dataset
 
 _NAME = "`vllm bench serve`"
 _REMEDY = "It is one process; with benchmark.engine: guidellm the load is spread over several."
@@ -79,7 +79,9 @@ class VllmBench:
                 self._rehearse(tokenizer)
         self._checked.add(tokenizer)
 
-    def run(self, target: Target, run: Run, seed: int, timeout: float, emit: Emit) -> LoadResult:
+    def run(
+        self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
+    ) -> LoadResult:
         self._abandoned.clear()
         with tempfile.TemporaryDirectory(prefix="optiserve-bench-") as folder:
             try:
@@ -98,7 +100,7 @@ class VllmBench:
             self._downloads.popitem()[1].cleanup()
 
     def _run_in(
-        self, folder: Path, target: Target, run: Run, seed: int, timeout: float, emit: Emit
+        self, folder: Path, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
     ) -> LoadResult:
         options = arguments.options(target, run, seed, self._config, folder)
         tokens_due = [arguments.forced_length(options)]
@@ -228,7 +230,7 @@ class VllmBench:
         cause = next(filter(_CAUSE.match, lines), lines[0] if lines else "no output")
         return self._redactor.text(cause)
 
-    def _failure(self, process: Process, run: Run, before_load: bool) -> Exception:
+    def _failure(self, process: Process, run: BenchmarkRun, before_load: bool) -> Exception:
         cause = self._cause(process)
         # Its optional first request raises the same error as a bad option does.
         if before_load and _REFUSAL.match(cause) and "Initial test run" not in cause:

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from optiserve.config.importers.foundry import MODEL_ANNOTATION
+from optiserve.formats.foundry import MODEL_ANNOTATION
 from optiserve.records.candidate import FlagValue
 from optiserve.report.deployment import Deployment, Export, secrets_of, shell_word, spell
 from optiserve.report.formats.containers import container_env, secret_notice

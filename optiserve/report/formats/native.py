@@ -1,6 +1,6 @@
 """vLLM's own two forms: the command line and the `--config` file."""
 
-from optiserve.config.flags import render_flags
+from optiserve.flags.rendering import render_flags
 from optiserve.records.candidate import FlagValue
 from optiserve.report.deployment import Deployment, Export, secrets_of
 

@@ -12,10 +12,10 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial
 from threadpoolctl import ThreadpoolController
 
+from optiserve.scoring.noise import Noise
 from optiserve.search.gaussian_process import GaussianProcess
 from optiserve.search.hints import Hints
 from optiserve.search.history import History, Observation
-from optiserve.search.noise import Noise
 from optiserve.search.parameters import Parameter, history_of, params_of
 from optiserve.search.priors import Prior
 from optiserve.search.space import Point, Space

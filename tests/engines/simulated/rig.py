@@ -1,10 +1,10 @@
 """A launched simulated engine, in a line."""
 
-from optiserve.config.loading import parse_config
 from optiserve.engines.simulated.engine import simulated_factory
-from optiserve.measure.metrics import summarize
 from optiserve.records.candidate import Candidate
 from optiserve.records.machine import Slot
+from optiserve.scoring.metrics import summarize
+from optiserve.study.loading import parse_config
 
 
 def study(settings=None, gpu="H100", count=1, **sections):

@@ -3,10 +3,10 @@
 import contextlib
 import os
 
-from optiserve.config.loading import parse_config
 from optiserve.engines.vllm.engine import VllmEngine
 from optiserve.records.events import LogText
 from optiserve.records.machine import Slot
+from optiserve.study.loading import parse_config
 
 
 def study_of(standin, faults="", *, server=None, env=None, execution=None, **sections):

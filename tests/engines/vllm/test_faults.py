@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from optiserve.load.process import Process
+from optiserve.processes.process import Process
 from optiserve.records.candidate import Candidate
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Slot

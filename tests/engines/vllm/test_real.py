@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
-from optiserve.config.loading import parse_config
 from optiserve.records.candidate import Candidate
+from optiserve.study.loading import parse_config
 from tests.engines.vllm.rig import rig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,0 +1,174 @@
+"""A first study file: the planner's settings and space for a model, or another tool's file."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from optiserve.config.commented import commented_study
+from optiserve.config.document import read_document
+from optiserve.config.draft import existing
+from optiserve.config.loading import build_config
+from optiserve.engines.vllm.installed import InstalledVllm, find_vllm
+from optiserve.flags.help import FlagHelp
+from optiserve.flags.parallelism import gpus_needed
+from optiserve.formats.imported import Imported
+from optiserve.gpus.catalogue import find_card
+from optiserve.gpus.nvml import visible_gpus
+from optiserve.plan.hardware import Hardware
+from optiserve.plan.model import read_model
+from optiserve.plan.planner import Planner
+from optiserve.plan.proposal import propose_space
+from optiserve.plan.resolve import Suggestion, resolve_settings
+from optiserve.plan.shape import UnknownModel
+from optiserve.records.errors import InputError
+from optiserve.records.machine import Machine, is_cpu_build
+from optiserve.study.loading import parse_config
+
+_COMMENTS = {
+    "server": "The baseline. Every key but `model` is a flag of `vllm serve`.",
+    "workload": "The traffic to tune for. These sizes are a guess: put in your own.",
+    "workload.load": "Or {concurrency: N}, {rate: R}, or capacity: the most that meets the slo.",
+    "slo": "The limits that 95% of requests must meet. These are a guess too.",
+    "tune": "What the search may change. `auto` leaves that to the planner, where the study runs.",
+    "optimization.trials": "Launches to spend. `budget: 2h` limits the time instead.",
+}
+_ON_CPU = (
+    Suggestion("dtype", "float32", "few CPUs compute bfloat16 natively; remove it if yours does"),
+    Suggestion("enforce-eager", True, "compiling takes a CPU minutes for every launch"),
+)
+_LARGEST_NODE = 8
+
+
+@dataclass(frozen=True)
+class Wishes:
+    model: str | None = None
+    gpu: str | None = None
+    gpus: int | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+@dataclass
+class Starter:
+    text: str = ""
+    remarks: list[str] = field(default_factory=list)
+    """What the user should know. All of it also stands at the top of `text`."""
+
+
+def starter_study(wishes: Wishes, imported: Imported | None = None) -> Starter:
+    """Imported settings stay as they are: the planner adds to them only if a card is named."""
+    data = imported.data if imported else {}
+    server = data["server"] = {"model": None, **data.get("server", {})}
+    if wishes.model is not None:
+        server["model"] = str(existing(wishes.model or ".", Path.cwd()) or wishes.model)
+    remarks = [f"Not carried over: {each}" for each in imported.lost] if imported else []
+    remarks += imported.notes if imported else []
+    if server["model"] is None and "config" in server:
+        del server["model"]
+    comments = dict(_COMMENTS)
+    heading = f"A study from {imported.kind}." if imported else f"A study of {wishes.model}."
+    if imported is None or wishes.gpu is not None:
+        heading += _plan(data, wishes, comments, remarks)
+    else:
+        _traffic(data, wishes, server.get("max-model-len"), on_cpu=False)
+    if not data.get("tune") and not data.get("tune_env"):
+        data["tune"] = "auto"
+    try:
+        document = read_document(commented_study(data, {}, []), "the study", os.environ)
+        document.lines.clear()
+        build_config(document, name="study", base=Path.cwd())
+    except InputError as error:
+        remarks += [f"Edit before running: {line}" for line in str(error).splitlines()]
+    usage = "Check it with `optiserve validate FILE`, and run it with `optiserve study FILE`."
+    top = [heading, usage, *(f"- {remark}" for remark in remarks)]
+    return Starter(commented_study(data, comments, top), remarks)
+
+
+def _traffic(data: dict[str, Any], wishes: Wishes, context: object, on_cpu: bool) -> None:
+    """A workload and an SLO to begin with, unless the source had its own benchmark."""
+    if "benchmark" in data:
+        return
+    prompt, output = (128, 32) if on_cpu else (1024, 256)
+    if isinstance(context, int) and 0 < context < prompt + output:
+        prompt, output = max(1, context // 2), max(1, context // 4)
+    sizes = {
+        "prompt_tokens": wishes.prompt_tokens or prompt,
+        "output_tokens": wishes.output_tokens or output,
+    }
+    # A CPU serves about a request a second, and a search for its capacity takes hundreds.
+    load = {"requests": 16, "load": {"concurrency": 4}} if on_cpu else {"load": "capacity"}
+    data["workload"] = {**sizes, **load, **data.get("workload", {})}
+    data["slo"] = {"ttft": "10s", "tpot": "1s"} if on_cpu else {"ttft": "500ms", "tpot": "50ms"}
+
+
+def _plan(
+    data: dict[str, Any], wishes: Wishes, comments: dict[str, str], remarks: list[str]
+) -> str:
+    """Add the planner's settings and space to `data`. Returns what they were planned for."""
+    server = data["server"]
+    card = None if wishes.gpu is None else find_card(wishes.gpu)
+    installed = _installed(server)
+    version = installed.version if installed else None
+    if card is not None:
+        hardware = Hardware(card, wishes.gpus)
+        if is_cpu_build(version):
+            installed = version = None
+    else:
+        machine = Machine(tuple(visible_gpus(os.environ)), versions={"vllm": version or ""})
+        hardware = Hardware.of_machine(machine)
+    on_cpu = hardware.card is None and hardware.known
+    try:
+        planner = Planner(read_model(str(server.get("model")), server), hardware, version)
+    except UnknownModel as error:
+        remarks.append(" ".join(str(error).splitlines()))
+        _traffic(data, wishes, server.get("max-model-len"), on_cpu)
+        return ""
+    remarks += planner.shape.notes
+    help = installed.help if installed else None
+    for each in _suggestions(planner, server, wishes.gpus or hardware.count or _LARGEST_NODE, help):
+        server[each.flag], comments[f"server.{each.flag}"] = each.value, each.reason
+    _traffic(data, wishes, planner.args(server).max_model_len, on_cpu)
+    if not hardware.known:
+        remarks.append("No GPU was found here. With --gpu NAME, the space is proposed at once.")
+        return ""
+    if (plan := planner.fit(server)).fits is False:
+        remarks.append(f"The baseline is not expected to start: {plan.reason}")
+    if not data.get("tune"):
+        gpus = max(wishes.gpus or hardware.count or 1, gpus_needed(server))
+        space = propose_space(parse_config({**data, "tune": "auto"}), planner, gpus, help)
+        data["tune"] = {}
+        for name, dimension in space.items():
+            entry = dimension.model_dump(mode="json", exclude_defaults=True)
+            comments[f"tune.{name}"] = entry.pop("reason", "")
+            data["tune"][name] = entry
+        comments["tune"] = "What the search may change. Remove what you would not deploy."
+        data.setdefault("optimization", {}).setdefault("trials", 6 if on_cpu else 30)
+    return f" Planned for {hardware}" + (f" under vLLM {version}." if version else ".")
+
+
+def _installed(server: dict[str, Any]) -> InstalledVllm | None:
+    workload = {"prompt_tokens": 1, "output_tokens": 1}
+    config = parse_config({"server": {"model": server.get("model")}, "workload": workload})
+    return find_vllm(config, os.environ)
+
+
+def _suggestions(
+    planner: Planner, server: dict[str, Any], most: int, help: FlagHelp | None
+) -> list[Suggestion]:
+    """The resolved settings, on the fewest GPUs that hold the model."""
+    choices = [resolve_settings(planner, server)]
+    if planner.hardware.card is None and planner.hardware.known:
+        choices[0] += [each for each in _ON_CPU if each.flag not in server]
+    if planner.hardware.card is not None and "tensor-parallel-size" not in server:
+        for size in (2, 4, 8):
+            reason = f"the model does not fit on fewer than {size} of these GPUs"
+            split = Suggestion("tensor-parallel-size", size, reason)
+            if gpus_needed(server) * size <= most:
+                choices.append([split, *resolve_settings(planner, {**server, split.flag: size})])
+    fitting = (
+        choice
+        for choice in choices
+        if planner.fit(server | {each.flag: each.value for each in choice}).fits is not False
+    )
+    return [each for each in next(fitting, choices[0]) if help is None or help.find(each.flag)]

@@ -1,0 +1,21 @@
+"""Numbers as vLLM lets its flags spell them."""
+
+import math
+import re
+from decimal import Decimal
+
+NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
+
+
+def read_number(text: str) -> int | float | None:
+    """`8192`, `1e-3`, or with vLLM's suffixes `8k` (8,000) and `8K` (8,192). None if it is not."""
+    match = re.fullmatch(rf"({NUMBER})([kmgtKMGT]?)", text.strip())
+    if match is None or len(text) > 40:
+        return None
+    digits, suffix = match.groups()
+    value = Decimal(digits)
+    if suffix:
+        value *= (1024 if suffix.isupper() else 1000) ** ("kmgt".index(suffix.lower()) + 1)
+    if value == value.to_integral_value() and (suffix or "." not in digits):
+        return int(value) if abs(value) < 2**63 else None
+    return float(value) if math.isfinite(value) else None

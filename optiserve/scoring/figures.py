@@ -1,0 +1,73 @@
+"""The value of an objective or a constrained metric at one load level."""
+
+import numpy as np
+
+from optiserve.config.metrics import THROUGHPUTS
+from optiserve.config.optimization import Constraint, Objective
+from optiserve.records.errors import InputError
+from optiserve.records.metrics import Metrics
+from optiserve.records.request import LoadLevel
+from optiserve.scoring.metrics import latencies, measured
+
+_LATENCIES = {
+    "time_to_first_token_ms": "ttft",
+    "time_per_output_token_ms": "tpot",
+    "inter_token_latency_ms": "tpot",
+    "end_to_end_latency_ms": "e2e",
+}
+_GOODPUT_UNITS = {
+    "goodput": "req/s",
+    "goodput_per_gpu": "req/s per GPU",
+    "goodput_per_watt": "req/s per W",
+}
+
+
+def is_goodput(objective: Objective) -> bool:
+    return objective.metric in _GOODPUT_UNITS
+
+
+def unit(objective: Objective) -> str:
+    """Empty for a load generator's own field."""
+    if objective.metric in _LATENCIES:
+        return "ms"
+    if objective.metric in THROUGHPUTS:
+        return "req/s" if objective.metric == "requests_per_second" else "tok/s"
+    return _GOODPUT_UNITS.get(objective.metric, "")
+
+
+def figure(
+    wanted: Objective | Constraint,
+    level: LoadLevel,
+    metrics: Metrics,
+    gpus: int,
+    watts: float | None,
+) -> float:
+    """Raises `InputError` for a metric that this study cannot yield: no trial could be ranked."""
+    name = wanted.metric
+    if name == "goodput_per_watt":
+        if not watts:
+            raise InputError(
+                "goodput_per_watt needs the GPUs' power draw, which is not reported here.\n"
+                "Maximise goodput or goodput_per_gpu instead."
+            )
+        return metrics.goodput / watts
+    if name in _GOODPUT_UNITS:
+        return metrics.goodput / (gpus if name == "goodput_per_gpu" else 1)
+    if name in THROUGHPUTS:
+        return float(getattr(metrics, name))
+    if name in _LATENCIES:
+        samples = latencies(measured(level), _LATENCIES[name])
+        if not samples:
+            raise InputError(
+                f"No request of this workload has a {name}.\n"
+                "Ask for two or more output tokens, or choose another metric."
+            )
+        if wanted.statistic == "average":
+            return float(np.mean(samples))
+        return float(np.percentile(samples, float(wanted.statistic.removeprefix("p"))))
+    if name not in level.reported:
+        raise InputError(
+            f"The load generator did not report {name}.\n"
+            f"Choose goodput or one of: {', '.join([*THROUGHPUTS, *_LATENCIES])}."
+        )
+    return level.reported[name]

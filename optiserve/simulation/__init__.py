@@ -1,0 +1,1 @@
+"""vLLM's scheduler in virtual time, over any function that gives the duration of a step."""

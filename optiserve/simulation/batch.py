@@ -1,0 +1,69 @@
+"""The sequences that are decoding, advanced together at a cost that does not grow with them."""
+
+import heapq
+from itertools import count
+
+from optiserve.simulation.sequence import Sequence
+
+
+class DecodeBatch:
+    """Every member gains one token a step, so each one's state follows from the step count."""
+
+    def __init__(self, block_size: int) -> None:
+        self.size = 0
+        self.context = 0
+        """Cached tokens, summed over the members."""
+        self._step = 0
+        self._block_size = block_size
+        self._crossings = [0] * block_size
+        """How many members start a new block at each step, modulo the block size."""
+        self._endings: list[tuple[int, int, Sequence]] = []
+        self._order = count()
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.since = self._step
+        self.size += 1
+        self.context += sequence.computed
+        self._crossings[(self._step - sequence.computed) % self._block_size] += 1
+        ending = self._step + sequence.output_tokens - sequence.generated
+        heapq.heappush(self._endings, (ending, next(self._order), sequence))
+
+    def remove(self, sequence: Sequence) -> None:
+        self._endings = [entry for entry in self._endings if entry[2] is not sequence]
+        heapq.heapify(self._endings)
+        self._settle(sequence)
+
+    def disband(self) -> None:
+        while self._endings:
+            self._settle(self._endings.pop()[2])
+
+    def steps_to_next_ending(self) -> int:
+        return self._endings[0][0] - self._step
+
+    def new_blocks(self, steps: int) -> int:
+        """The blocks that the members need to go this many steps further."""
+        laps, rest = divmod(steps, self._block_size)
+        start = self._step % self._block_size
+        wrapped = max(start + rest - self._block_size, 0)
+        crossings = self._crossings[start : start + rest] + self._crossings[:wrapped]
+        return laps * self.size + sum(crossings)
+
+    def advance(self, steps: int) -> list[Sequence]:
+        """Decode, at most up to the next ending, and return the members that ended."""
+        self._step += steps
+        self.context += steps * self.size
+        ended = []
+        while self._endings and self._endings[0][0] == self._step:
+            ended.append(heapq.heappop(self._endings)[2])
+            self._settle(ended[-1])
+        return ended
+
+    def _settle(self, sequence: Sequence) -> None:
+        """Bring a leaving member's own counts up to date."""
+        assert sequence.since is not None
+        sequence.generated += self._step - sequence.since
+        sequence.computed += self._step - sequence.since
+        sequence.since = None
+        self.size -= 1
+        self.context -= sequence.computed
+        self._crossings[(self._step - sequence.computed) % self._block_size] -= 1
