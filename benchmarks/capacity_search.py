@@ -4,7 +4,6 @@ python benchmarks/capacity_search.py
 """
 
 import argparse
-import contextlib
 import math
 import random
 import sys
@@ -16,13 +15,14 @@ from statistics import fmean, median
 import numpy as np
 import yaml
 
-from optiserve.cluster.local_worker import LocalWorker
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.engines.simulated.engine import simulated_factory
-from optiserve.records.candidate import Candidate, FlagValue
+from optiserve.records.candidate import FlagValue
 from optiserve.records.machine import Slot
-from optiserve.scoring.capacity import LoadSearch, steady
+from optiserve.report.notices import describe
+from optiserve.scoring.capacity import LoadSearch
 from optiserve.scoring.metrics import met, summarize
+from optiserve.scoring.probe import steady
 from optiserve.store.stored import read_run
 from optiserve.study.loading import parse_config
 from optiserve.study.observer import Observer
@@ -86,7 +86,7 @@ class Case:
         assert config.slo is not None and self.run.workload is not None
         self.slo, self.workload = config.slo, self.run.workload
         self.engine = simulated_factory(config)(Slot("bench"), {}, lambda event: None)
-        self.engine.launch(Candidate(), seed=0)
+        self.engine.launch(config.launch(), seed=0)
 
     def carries(self, rate: float, count: int) -> bool:
         """Judged on one long run, by code that the load search does not share."""
@@ -131,15 +131,7 @@ def probes_in_a_study(seed: int) -> list[int]:
         study["experiment"] = {"output_dir": folder, "seed": seed}
         study["optimization"]["trials"] = 8
         study["analysis"] = {"finalist_validation": False}
-        run = read_run(
-            run_session(
-                parse_config(study),
-                Observer(),
-                pool=lambda config, slots, factory: contextlib.nullcontext(
-                    [LocalWorker(slot, factory) for slot in slots]
-                ),
-            )
-        )
+        run = read_run(run_session(parse_config(study), Observer(), describe))
     launches = [result for result in run.searched if result.launched]
     return [sum(repeat.kind == "probe" for repeat in result.repeats) for result in launches]
 

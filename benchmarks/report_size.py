@@ -3,7 +3,6 @@
 python benchmarks/report_size.py [TRIALS]
 """
 
-import contextlib
 import random
 import resource
 import subprocess
@@ -14,13 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from optiserve.cluster.local_worker import LocalWorker
 from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.engine import simulated_factory
 from optiserve.records.candidate import Candidate
 from optiserve.records.machine import Slot
-from optiserve.records.trial import Repeat, Trial, TrialResult
-from optiserve.scoring.tally import Tally
+from optiserve.records.trial import Evidence, SentLoad, Trial, TrialResult
+from optiserve.report.notices import describe
+from optiserve.scoring.trial import score_trial
 from optiserve.store.files import write_record
 from optiserve.store.layout import TRIAL_FILE
 from optiserve.store.stored import read_run
@@ -60,13 +59,7 @@ def simulate(folder: Path, trials: int) -> Path:
         "optimization": {"sampler": "random", "trials": min(trials, SEARCHED)},
     }
     config = parse_config(study)
-    run = run_session(
-        config,
-        Observer(),
-        pool=lambda _, slots, factory: contextlib.nullcontext(
-            [LocalWorker(slot, factory) for slot in slots]
-        ),
-    )
+    run = run_session(config, Observer(), describe)
     stored = read_run(run)
     for result in random_trials(config, range(stored.search_length, trials + 1)):
         write_record(stored.folder_of(result) / TRIAL_FILE, result)
@@ -80,12 +73,14 @@ def random_trials(config: StudyConfig, numbers: range) -> Iterator[TrialResult]:
     (run,) = config.benchmark.runs
     for number in numbers:
         values = {name: each.value(rng.randrange(each.size)) for name, each in config.tune.items()}
-        trial, tally = Trial(number, Candidate(values)), Tally(config, gpus=1)
-        server = engine.launch(trial.candidate, number)
-        for index in range(config.benchmark.repeats):
-            tally.add(Repeat(run.name, index, index, [], 0.0), engine.measure(run, index))
-        seconds = server.seconds + sum(repeat.seconds for repeat in tally.repeats)
-        yield tally.judge(TrialResult(trial, server=server, worker="bench", seconds=seconds))
+        trial = Trial(number, Candidate(values))
+        server = engine.launch(config.launch(trial.candidate), number)
+        repeats = range(config.benchmark.repeats)
+        loads = [SentLoad(run.name, "scored", i, i, engine.measure(run, i)) for i in repeats]
+        seconds = server.seconds + sum(load.measurement.seconds for load in loads)
+        yield score_trial(
+            config, Evidence(trial, loads=loads, server=server, worker="bench", seconds=seconds)
+        )
 
 
 def time_report(folder: Path) -> tuple[float, float]:

@@ -15,7 +15,9 @@ from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.engine import simulated_factory
 from optiserve.records.candidate import Candidate
 from optiserve.records.machine import Slot
+from optiserve.records.notices import Notice, StopReason
 from optiserve.records.trial import Trial
+from optiserve.report.notices import describe
 from optiserve.search.search import Search
 from optiserve.store.database import create_study
 from optiserve.store.memory import MemoryRun
@@ -72,8 +74,8 @@ class _TimedSearch(Search):
                 self.megabytes.append(self._process.memory_info().rss / 1e6)
         return trial
 
-    def _reason_to_stop(self) -> str | None:
-        return "all trials were used" if len(self.seconds) >= TRIALS else None
+    def _reason_to_stop(self) -> Notice | None:
+        return StopReason.TRIALS_USED(trials=TRIALS) if len(self.seconds) >= TRIALS else None
 
 
 def scale() -> None:
@@ -81,7 +83,7 @@ def scale() -> None:
     factory = simulated_factory(config)
     workers = [LocalWorker(Slot(f"gpu-{i}", (str(i),)), factory) for i in range(WORKERS)]
     search = _TimedSearch(config, create_study(config, None, "scale"))
-    run, clock = MemoryRun.of(config, 0), VirtualClock(charge_compute=True)
+    run, clock = MemoryRun.of(config, 0, describe), VirtualClock(charge_compute=True)
     clock.run(run_loop(Context(config, run, clock), workers, search))
 
     baseline, *tuned = run.searched

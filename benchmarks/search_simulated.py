@@ -88,7 +88,7 @@ def swept(study: Mapping[str, object]) -> Table:
 
     def score(candidate: Candidate) -> float | None:
         try:
-            engine.launch(candidate, seed=0)
+            engine.launch(config.launch(candidate), seed=0)
             levels = engine.measure(config.benchmark.runs[0], seed=0).levels
         except StepFailed:
             return None

@@ -8,7 +8,6 @@ import time
 from statistics import median
 
 from optiserve.engines.simulated.engine import simulated_factory
-from optiserve.records.candidate import Candidate
 from optiserve.records.machine import Slot
 from optiserve.study.loading import parse_config
 
@@ -31,7 +30,7 @@ def requests_per_cpu_second(load: dict[str, int]) -> float:
         }
     )
     engine = simulated_factory(config)(Slot("bench"), {}, lambda event: None)
-    engine.launch(Candidate(), seed=0)
+    engine.launch(config.launch(), seed=0)
     speeds = []
     for seed in range(5):
         began = time.process_time()

@@ -33,6 +33,7 @@ def run_study(
     with or extend. An interrupt stops every server, saves the run and raises `KeyboardInterrupt`.
     """
     from optiserve.report.html import write_report
+    from optiserve.report.notices import describe
     from optiserve.report.run import Run
     from optiserve.store.stored import read_run
     from optiserve.study.observer import Observer
@@ -45,8 +46,10 @@ def run_study(
     config = load_config(config) if isinstance(config, str | os.PathLike) else config
     observer = observer or Observer()
     named = None if resume is None else Path(resume)
-    folder = None if new or named else finish_unreported(config, observer, report)
-    folder = folder or run_session(config, observer, new=new, resume=named, when_closed=report)
+    folder = None if new or named else finish_unreported(config, observer, describe, report)
+    folder = folder or run_session(
+        config, observer, describe, new=new, resume=named, when_closed=report
+    )
     return Run(read_run(folder))
 
 

@@ -1,6 +1,5 @@
 """Whole studies for tests: simulated ones in this process, and stand-in ones as a program."""
 
-import contextlib
 import json
 import subprocess
 import sys
@@ -8,7 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from optiserve.cluster.local_worker import LocalWorker
+from optiserve.cluster.local_worker import local_workers
+from optiserve.report.notices import describe
 from optiserve.store.stored import read_run
 from optiserve.study.loading import parse_config
 from optiserve.study.observer import Observer
@@ -44,14 +44,13 @@ def simulated_study(folder, **sections):
     return merged(base, sections)
 
 
-def local_pool(config, slots, factory):
-    return contextlib.nullcontext([LocalWorker(slot, factory) for slot in slots])
+local_pool = local_workers
 
 
 def run_here(study, observer=None, pool=local_pool, **options):
     """Run a study's file form with in-process workers, and read its folder back."""
     config = parse_config(study)
-    return read_run(run_session(config, observer or Observer(), pool=pool, **options))
+    return read_run(run_session(config, observer or Observer(), describe, pool=pool, **options))
 
 
 def run_simulated(folder, **sections):

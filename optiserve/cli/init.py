@@ -37,7 +37,7 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:
     """Write a commented study for a model, or from another tool's file."""
-    from optiserve.commands.init import Wishes, starter_study
+    from optiserve.commands.init import InitOptions, starter_study
     from optiserve.config.limits import MAX_TOKENS, check_options
 
     check_options(MAX_TOKENS, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
@@ -46,8 +46,8 @@ def init(
     file = None if file is None or str(file) == "-" else file.expanduser()
     if file is not None and file.exists() and not force:
         raise InputError(f"{file} exists.\nName another file, or pass --force to replace it.")
-    wishes = Wishes(model, gpu, gpus, prompt_tokens, output_tokens)
-    starter = starter_study(wishes, None if source is None else _import(source))
+    options = InitOptions(model, gpu, gpus, prompt_tokens, output_tokens)
+    starter = starter_study(options, None if source is None else _import(source))
     if file is None:
         # A study is UTF-8, whatever the terminal's encoding.
         sys.stdout.buffer.write(starter.text.encode())

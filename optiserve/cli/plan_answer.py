@@ -65,6 +65,7 @@ def _launch(question: Question, needed: Settings) -> ServerFacts:
 
     gpus = sorted(visible_gpus(question.env), key=lambda gpu: -gpu.memory_free_gib)
     devices = tuple(gpu.uuid for gpu in gpus[: gpus_needed(question.settings)])
-    engine = VllmEngine(question.config(), Slot("plan", devices), os.environ, lambda _: None)
+    config = question.config()
+    engine = VllmEngine(config, Slot("plan", devices), os.environ, lambda _: None)
     with closing(engine):
-        return engine.launch(Candidate(dict(needed)), seed=0)
+        return engine.launch(config.launch(Candidate(dict(needed))), seed=0)

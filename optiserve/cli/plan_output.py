@@ -15,6 +15,7 @@ from optiserve.plan.resolve import TEXT_ONLY
 from optiserve.plan.step_time import ridge_point
 from optiserve.records.candidate import FlagValue
 from optiserve.records.measurement import ServerFacts
+from optiserve.report.notices import describe
 
 _FIGURES = {
     "weights_gib": "weights, GiB",
@@ -166,5 +167,5 @@ def _measured(answer: Answer) -> Iterator[str]:
 
 def _warnings(answer: Answer) -> Iterator[str]:
     planned = answer.assessment.plan.warnings if answer.assessment else ()
-    for warning in (*planned, *(answer.measured.warnings if answer.measured else ())):
+    for warning in (*planned, *map(describe, answer.measured.warnings if answer.measured else ())):
         yield f"Warning: {warning}"

@@ -61,7 +61,7 @@ class Question:
 
     @property
     def simulated(self) -> bool:
-        return self.study is not None and self.study.engine.kind == "simulated"
+        return self.study is not None and self.study.engine.capabilities.simulates_card
 
     def config(self) -> StudyConfig:
         """A study whose baseline has these settings."""

@@ -17,6 +17,7 @@ from optiserve.cli import wording
 from optiserve.config.study import StudyConfig
 from optiserve.records.events import Event, Progress
 from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.report.notices import describe
 from optiserve.report.wording import duration
 from optiserve.study.observer import Observer, Standing
 
@@ -45,7 +46,7 @@ class PlainProgress(Observer):
         self._console = console
         self._level = logging.getLevelNamesMapping()[config.logging.level]
         # A simulated step is over at once, and a line for each would bury the results.
-        self._detail = logging.INFO if config.engine.kind == "vllm" else logging.DEBUG
+        self._detail = logging.INFO if config.engine.capabilities.measures else logging.DEBUG
         self._activities: dict[str, _Activity] = {}
         self._standing: Standing | None = None
         self._warned: set[str] = set()
@@ -56,7 +57,7 @@ class PlainProgress(Observer):
     def opened(self, config: StudyConfig, folder: Path, finished_trials: int) -> None:
         self._config = config
         self._activities.clear()
-        kind = "" if config.engine.kind == "vllm" else f"{config.engine.kind.upper()} "
+        kind = "" if config.engine.capabilities.measures else f"{config.engine.kind.upper()} "
         verb = f"goes on after {finished_trials} trials in" if finished_trials else "starts in"
         self._say(f"{kind}Study {config.experiment.name} {verb} {folder}", style="bold")
         for name, dimension in config.tune.items():
@@ -102,7 +103,7 @@ class PlainProgress(Observer):
         level = logging.ERROR if result.state == "failed" else logging.INFO
         line = f"{result.trial}{settings}: {wording.outcome(self._config, result)}"
         self._say(line, level, _STATE_STYLES[result.state])
-        for warning in result.warnings:
+        for warning in map(describe, result.warnings):
             if warning not in self._warned:
                 self._warned.add(warning)
                 self._say(f"Warning, {result.trial}: {warning}", logging.WARNING, "yellow")
@@ -122,7 +123,7 @@ class PlainProgress(Observer):
         if best := standing.best:
             parts.append(f"best so far {best.trial}, {wording.score(self._config, best)}")
         if standing.seconds_left is not None:
-            virtual = "" if self._config.engine.kind == "vllm" else " of simulated time"
+            virtual = "" if self._config.engine.capabilities.measures else " of simulated time"
             parts.append(f"about {duration(standing.seconds_left)}{virtual} left")
         return "; ".join(parts)
 

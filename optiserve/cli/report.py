@@ -38,6 +38,7 @@ def report(
     from optiserve.commands.rescore import rescore
     from optiserve.report.diagnosis import diagnose
     from optiserve.report.html import write_report
+    from optiserve.report.notices import describe
     from optiserve.report.run import load_run
     from optiserve.store.folder import rebuild_summaries
 
@@ -54,7 +55,7 @@ def report(
     if new_slo or new_policy:
         loaded = load_run(rescore(loaded.stored, new_slo, new_policy, output))
     stored, state = loaded.stored, loaded.stored.state
-    rebuild_summaries(stored)
+    rebuild_summaries(stored, describe)
     path = write_report(stored)
 
     typer.echo(f"{state.name} ({state.engine} engine, {state.status}): {loaded.verdict.summary}")

@@ -13,6 +13,7 @@ from optiserve.records.metrics import Latency, Metrics
 from optiserve.records.trial import TrialResult
 from optiserve.report.diagnosis import diagnose
 from optiserve.report.export import launch_command
+from optiserve.report.notices import describe
 from optiserve.report.wording import number
 from optiserve.store.stored import StoredRun
 
@@ -29,7 +30,9 @@ def print_summary(stored: StoredRun) -> None:
         console.print(Text(text, style), soft_wrap=True)
 
     config, verdict = stored.config, stored.state.verdict
-    source = "measured on vLLM" if config.engine.kind == "vllm" else config.engine.kind.upper()
+    source = (
+        "measured on vLLM" if config.engine.capabilities.measures else config.engine.kind.upper()
+    )
     shown = _best_first(config, stored.searched)
     say(f"\nSearch ({source})", "bold")
     console.print(_table(config, shown[:MOST_ROWS]))
@@ -44,8 +47,8 @@ def print_summary(stored: StoredRun) -> None:
         say(" ".join(filter(None, [finding.evidence, finding.next_step])))
     if verdict is not None:
         say(f"\n{verdict.summary}", _OUTCOME_STYLES.get(verdict.outcome, "bold"))
-        for note in verdict.notes:
-            say(note)
+        for notice in verdict.notices:
+            say(describe(notice))
         for winner in (result for result in stored.searched if result.number == verdict.winner):
             say(f"\n{launch_command(stored, winner)}", "cyan")
     say(f"\nRun:    {stored.layout.folder}")

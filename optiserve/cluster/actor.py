@@ -15,6 +15,7 @@ import ray
 
 from optiserve.cluster.datasets import Inbox
 from optiserve.cluster.slots import usable_cores
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.gpus.nvml import find_gpus
 from optiserve.records.engine import Engine, EngineFactory
 from optiserve.records.errors import OptiserveError
@@ -54,7 +55,7 @@ class Site:
 class EngineActor:
     """Ray calls its methods one at a time and in order, so steps run in threads of their own."""
 
-    _engine: Engine
+    _engine: Engine[BenchmarkRun]
 
     def __init__(self) -> None:
         self._feed: queue.SimpleQueue[Event | Outcome] = queue.SimpleQueue()
@@ -71,7 +72,10 @@ class EngineActor:
         return Site(devices, positions, tuple(find_gpus(devices)), usable_cores())
 
     def host(
-        self, factory: EngineFactory, slot: Slot, environment: Mapping[str, str] | None
+        self,
+        factory: EngineFactory[BenchmarkRun],
+        slot: Slot,
+        environment: Mapping[str, str] | None,
     ) -> None:
         """Build the engine, with the user's `environment` or else the one the node started in."""
         environment = _node_environment() if environment is None else environment

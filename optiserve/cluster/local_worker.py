@@ -1,9 +1,11 @@
 """A worker in the driver's own process, for engines whose steps return at once."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 
 from optiserve.config.benchmark import BenchmarkRun
-from optiserve.records.candidate import Candidate
+from optiserve.config.study import StudyConfig
+from optiserve.records.candidate import Launch
 from optiserve.records.engine import EngineFactory
 from optiserve.records.events import Emit
 from optiserve.records.machine import Machine, Slot
@@ -11,7 +13,7 @@ from optiserve.records.measurement import Backlog, Completion, Evaluation, Measu
 
 
 class LocalWorker:
-    def __init__(self, slot: Slot, factory: EngineFactory) -> None:
+    def __init__(self, slot: Slot, factory: EngineFactory[BenchmarkRun]) -> None:
         self.slot = slot
         self.listener: Emit = lambda event: None
         self._engine = factory(slot, os.environ, lambda event: self.listener(event))
@@ -19,8 +21,8 @@ class LocalWorker:
     async def prepare(self) -> Machine:
         return self._engine.prepare()
 
-    async def launch(self, candidate: Candidate, seed: int) -> ServerFacts:
-        return self._engine.launch(candidate, seed)
+    async def launch(self, launch: Launch, seed: int) -> ServerFacts:
+        return self._engine.launch(launch, seed)
 
     async def measure(
         self, run: BenchmarkRun, seed: int, give_up: Backlog | None = None
@@ -38,3 +40,10 @@ class LocalWorker:
 
     async def revive(self) -> bool:
         return False
+
+
+def local_workers(
+    config: StudyConfig, slots: list[Slot], factory: EngineFactory[BenchmarkRun]
+) -> AbstractContextManager[list[LocalWorker]]:
+    """Return a pool of workers that needs no Ray."""
+    return nullcontext([LocalWorker(slot, factory) for slot in slots])

@@ -14,6 +14,7 @@ from optiserve.cluster.actor import EngineActor, Site
 from optiserve.cluster.nodes import Node, NoRoom, Request, assign
 from optiserve.cluster.ray_worker import Placed, dismiss
 from optiserve.cluster.slots import card_name, http_ports, internal_port, share_of
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.study import StudyConfig
 from optiserve.records.engine import EngineFactory
 from optiserve.records.errors import InputError, OptiserveError
@@ -28,7 +29,10 @@ class LocalPlacement:
     """On the private Ray. The slots already say who has which GPU, so Ray reserves none."""
 
     def __init__(
-        self, slots: Sequence[Slot], factory: EngineFactory, environment: Mapping[str, str]
+        self,
+        slots: Sequence[Slot],
+        factory: EngineFactory[BenchmarkRun],
+        environment: Mapping[str, str],
     ) -> None:
         self._slots, self._factory, self._environment = slots, factory, environment
 
@@ -53,7 +57,10 @@ class ClusterPlacement:
     """On an existing cluster, where Ray chooses and reserves each worker's GPUs."""
 
     def __init__(
-        self, config: StudyConfig, factory: EngineFactory, notify: Callable[[str], None]
+        self,
+        config: StudyConfig,
+        factory: EngineFactory[BenchmarkRun],
+        notify: Callable[[str], None],
     ) -> None:
         self._config, self._factory, self._notify = config, factory, notify
         self._requests: list[Request] = []

@@ -9,6 +9,7 @@ import ray
 from optiserve.cluster.connection import existing_ray, private_ray
 from optiserve.cluster.placement import ClusterPlacement, LocalPlacement
 from optiserve.cluster.ray_worker import RayWorker
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.study import StudyConfig
 from optiserve.records.engine import EngineFactory
 from optiserve.records.machine import Slot
@@ -21,9 +22,9 @@ _CLOSE_SECONDS = 30.0
 def ray_workers(
     config: StudyConfig,
     slots: Sequence[Slot],
-    factory: EngineFactory,
+    factory: EngineFactory[BenchmarkRun],
     notify: Callable[[str], None] = lambda notice: None,
-) -> Iterator[list[Worker]]:
+) -> Iterator[list[Worker[BenchmarkRun]]]:
     """One actor for each slot on a private Ray, or with no slots, on `execution.address`.
 
     Enter it outside the event loop, from any thread. It leaves the environment and the signal

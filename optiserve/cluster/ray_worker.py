@@ -12,7 +12,7 @@ import ray
 from optiserve.cluster.actor import News, Outcome
 from optiserve.cluster.datasets import digest_of, local_files, relocate
 from optiserve.config.benchmark import BenchmarkRun
-from optiserve.records.candidate import Candidate
+from optiserve.records.candidate import Launch
 from optiserve.records.events import Emit
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Machine, Slot
@@ -55,8 +55,8 @@ class RayWorker:
         machine: Machine = await self._step("prepare")
         return machine
 
-    async def launch(self, candidate: Candidate, seed: int) -> ServerFacts:
-        facts: ServerFacts = await self._step("launch", candidate, seed)
+    async def launch(self, launch: Launch, seed: int) -> ServerFacts:
+        facts: ServerFacts = await self._step("launch", launch, seed)
         return facts
 
     async def measure(

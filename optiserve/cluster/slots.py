@@ -28,7 +28,7 @@ def local_slots(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[Slot], l
 
     `gpus` are the visible ones. Raises `InputError` if a trial would fit no worker.
     """
-    execution, simulated = config.execution, config.engine.kind != "vllm"
+    execution, simulated = config.execution, not config.engine.capabilities.measures
     if execution.mode == "cluster" and not simulated:
         return [], []
     declared = execution.gpu_allocation.workers if execution.mode != "sequential" else ()

@@ -8,7 +8,6 @@ from typing import Any
 from optiserve.config.commented import commented_study
 from optiserve.config.document import read_document
 from optiserve.config.draft import existing
-from optiserve.config.loading import build_config
 from optiserve.engines.vllm.installed import InstalledVllm, find_vllm
 from optiserve.flags.help import FlagHelp
 from optiserve.flags.parallelism import gpus_needed
@@ -23,7 +22,7 @@ from optiserve.plan.resolve import Suggestion, resolve_settings
 from optiserve.plan.shape import UnknownModel
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Machine, is_cpu_build
-from optiserve.study.loading import parse_config
+from optiserve.study.loading import config_from_document, parse_config
 
 _COMMENTS = {
     "server": "The baseline. Every key but `model` is a flag of `vllm serve`.",
@@ -41,7 +40,7 @@ _LARGEST_NODE = 8
 
 
 @dataclass(frozen=True)
-class Wishes:
+class InitOptions:
     model: str | None = None
     gpu: str | None = None
     gpus: int | None = None
@@ -56,28 +55,28 @@ class Starter:
     """What the user should know. All of it also stands at the top of `text`."""
 
 
-def starter_study(wishes: Wishes, imported: Imported | None = None) -> Starter:
+def starter_study(options: InitOptions, imported: Imported | None = None) -> Starter:
     """Imported settings stay as they are: the planner adds to them only if a card is named."""
     data = imported.data if imported else {}
     server = data["server"] = {"model": None, **data.get("server", {})}
-    if wishes.model is not None:
-        server["model"] = str(existing(wishes.model or ".", Path.cwd()) or wishes.model)
+    if options.model is not None:
+        server["model"] = str(existing(options.model or ".", Path.cwd()) or options.model)
     remarks = [f"Not carried over: {each}" for each in imported.lost] if imported else []
     remarks += imported.notes if imported else []
     if server["model"] is None and "config" in server:
         del server["model"]
     comments = dict(_COMMENTS)
-    heading = f"A study from {imported.kind}." if imported else f"A study of {wishes.model}."
-    if imported is None or wishes.gpu is not None:
-        heading += _plan(data, wishes, comments, remarks)
+    heading = f"A study from {imported.kind}." if imported else f"A study of {options.model}."
+    if imported is None or options.gpu is not None:
+        heading += _plan(data, options, comments, remarks)
     else:
-        _traffic(data, wishes, server.get("max-model-len"), on_cpu=False)
+        _traffic(data, options, server.get("max-model-len"), on_cpu=False)
     if not data.get("tune") and not data.get("tune_env"):
         data["tune"] = "auto"
     try:
         document = read_document(commented_study(data, {}, []), "the study", os.environ)
         document.lines.clear()
-        build_config(document, name="study", base=Path.cwd())
+        config_from_document(document, name="study", base=Path.cwd())
     except InputError as error:
         remarks += [f"Edit before running: {line}" for line in str(error).splitlines()]
     usage = "Check it with `optiserve validate FILE`, and run it with `optiserve study FILE`."
@@ -85,7 +84,7 @@ def starter_study(wishes: Wishes, imported: Imported | None = None) -> Starter:
     return Starter(commented_study(data, comments, top), remarks)
 
 
-def _traffic(data: dict[str, Any], wishes: Wishes, context: object, on_cpu: bool) -> None:
+def _traffic(data: dict[str, Any], options: InitOptions, context: object, on_cpu: bool) -> None:
     """A workload and an SLO to begin with, unless the source had its own benchmark."""
     if "benchmark" in data:
         return
@@ -93,8 +92,8 @@ def _traffic(data: dict[str, Any], wishes: Wishes, context: object, on_cpu: bool
     if isinstance(context, int) and 0 < context < prompt + output:
         prompt, output = max(1, context // 2), max(1, context // 4)
     sizes = {
-        "prompt_tokens": wishes.prompt_tokens or prompt,
-        "output_tokens": wishes.output_tokens or output,
+        "prompt_tokens": options.prompt_tokens or prompt,
+        "output_tokens": options.output_tokens or output,
     }
     # A CPU serves about a request a second, and a search for its capacity takes hundreds.
     load = {"requests": 16, "load": {"concurrency": 4}} if on_cpu else {"load": "capacity"}
@@ -103,15 +102,15 @@ def _traffic(data: dict[str, Any], wishes: Wishes, context: object, on_cpu: bool
 
 
 def _plan(
-    data: dict[str, Any], wishes: Wishes, comments: dict[str, str], remarks: list[str]
+    data: dict[str, Any], options: InitOptions, comments: dict[str, str], remarks: list[str]
 ) -> str:
     """Add the planner's settings and space to `data`. Returns what they were planned for."""
     server = data["server"]
-    card = None if wishes.gpu is None else find_card(wishes.gpu)
+    card = None if options.gpu is None else find_card(options.gpu)
     installed = _installed(server)
     version = installed.version if installed else None
     if card is not None:
-        hardware = Hardware(card, wishes.gpus)
+        hardware = Hardware(card, options.gpus)
         if is_cpu_build(version):
             installed = version = None
     else:
@@ -122,20 +121,22 @@ def _plan(
         planner = Planner(read_model(str(server.get("model")), server), hardware, version)
     except UnknownModel as error:
         remarks.append(" ".join(str(error).splitlines()))
-        _traffic(data, wishes, server.get("max-model-len"), on_cpu)
+        _traffic(data, options, server.get("max-model-len"), on_cpu)
         return ""
     remarks += planner.shape.notes
     help = installed.help if installed else None
-    for each in _suggestions(planner, server, wishes.gpus or hardware.count or _LARGEST_NODE, help):
+    for each in _suggestions(
+        planner, server, options.gpus or hardware.count or _LARGEST_NODE, help
+    ):
         server[each.flag], comments[f"server.{each.flag}"] = each.value, each.reason
-    _traffic(data, wishes, planner.args(server).max_model_len, on_cpu)
+    _traffic(data, options, planner.args(server).max_model_len, on_cpu)
     if not hardware.known:
         remarks.append("No GPU was found here. With --gpu NAME, the space is proposed at once.")
         return ""
     if (plan := planner.fit(server)).fits is False:
         remarks.append(f"The baseline is not expected to start: {plan.reason}")
     if not data.get("tune"):
-        gpus = max(wishes.gpus or hardware.count or 1, gpus_needed(server))
+        gpus = max(options.gpus or hardware.count or 1, gpus_needed(server))
         space = propose_space(parse_config({**data, "tune": "auto"}), planner, gpus, help)
         data["tune"] = {}
         for name, dimension in space.items():

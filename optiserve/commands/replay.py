@@ -17,6 +17,7 @@ from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.machine import Slot
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.records.verdict import Verdict
+from optiserve.report.notices import describe
 from optiserve.search.priors import EarlierRun
 from optiserve.search.samplers.one_at_a_time import SWEEP_ORDER
 from optiserve.search.search import Search
@@ -80,7 +81,7 @@ class Replay:
     def run(self, seed: int, observer: Observer | None = None) -> Replayed:
         experiment = self._config.experiment.model_copy(update={"seed": seed})
         config = self._config.model_copy(update={"experiment": experiment})
-        run, clock = MemoryRun.of(config, seed), VirtualClock()
+        run, clock = MemoryRun.of(config, seed, describe), VirtualClock()
         study = create_study(config, None, "replay")
         search = Search(
             config, study, screen=self._screen, priors=self._priors, rows=self._candidates

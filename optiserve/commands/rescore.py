@@ -10,19 +10,21 @@ from pydantic import ValidationError
 from optiserve.config.benchmark import Benchmark
 from optiserve.config.dump import dump_config
 from optiserve.config.study import Slo, StudyConfig
-from optiserve.flags.lossy import lossy_differences
-from optiserve.flags.parallelism import gpus_needed
 from optiserve.records.errors import InputError
 from optiserve.records.failure import Failure, FailureKind
-from optiserve.records.measurement import Measurement
-from optiserve.records.trial import TrialResult
+from optiserve.records.notices import (
+    Notice,
+    VerdictNote,
+)
+from optiserve.records.trial import Evidence, TrialResult
 from optiserve.records.verdict import Verdict
 from optiserve.report.checks import file_names
 from optiserve.report.deployment import readable_flag_help
 from optiserve.report.facts import slo_text
+from optiserve.report.notices import describe
 from optiserve.report.optuna_study import add_results, with_storage
 from optiserve.report.wording import count
-from optiserve.scoring.tally import Tally
+from optiserve.scoring.trial import score_trial
 from optiserve.scoring.verdict import best_of, decide
 from optiserve.store.database import open_study
 from optiserve.store.files import DamagedFile, replace_file, write_record, writing
@@ -30,14 +32,6 @@ from optiserve.store.folder import RunFolder
 from optiserve.store.latest import new_stamp
 from optiserve.store.layout import REQUESTS_FILE, TRIAL_FILE, Layout
 from optiserve.store.stored import StoredRun
-
-_JUDGEMENTS = (FailureKind.FAILED_REQUESTS, FailureKind.MISSED_SLO, FailureKind.BROKE_CONSTRAINT)
-_NOT_RESCORED = "not rescored"
-_CAPACITY_NOTE = (
-    "A searched capacity cannot be rescored: under a looser SLO a trial would carry more than "
-    "its score, and one that misses a tighter SLO might meet it at a lower load. Run the study "
-    "again with the new SLO and the old run as optimization.warm_start."
-)
 
 
 def rescore(
@@ -66,14 +60,12 @@ def rescore(
     searched = [_judge_again(stored, config, result) for result in stored.searched]
     reruns = [_judge_again(stored, config, result) for result in stored.reruns]
     verdict = _decide(stored, config, searched, reruns)
-    if config.slo != stored.config.slo:
-        searched, reruns = ([replace(r, capacity={}) for r in each] for each in (searched, reruns))
     # No study matches this identity, so none can go on with this run and mix its results in.
     identity = stored.state.identity | {"slo": "rescored"}
     state = replace(
         stored.state, status="completed", error=None, verdict=verdict, identity=identity
     )
-    run = RunFolder(Layout(folder), state)
+    run = RunFolder(Layout(folder), state, describe)
     run.searched, run.reruns = searched, reruns
     try:
         _write(stored, config, run)
@@ -106,29 +98,27 @@ def _changed(
 
 
 def _judge_again(stored: StoredRun, config: StudyConfig, result: TrialResult) -> TrialResult:
-    """A crash or a lost race stands. So does the end of a trial that left too few repeats."""
-    old = result.failure
-    tally = Tally(config, gpus_needed(config.settings(result.candidate)))
-    blank = replace(result, values=[], scores=[], violations={}, metrics={})
+    """Score a launch anew. A crash or a lost race stands, as does an end with too few repeats."""
     try:
-        for repeat in result.repeats:
-            levels = stored.levels(result, repeat)
-            again = replace(repeat, holds=repeat.holds if config.slo == stored.config.slo else None)
-            tally.add(again, Measurement(levels, repeat.seconds, repeat.counters, repeat.gpu))
+        evidence = stored.evidence(result)
     except DamagedFile as error:
-        lost = f"{_NOT_RESCORED}, as {error.path.relative_to(stored.layout.folder)} cannot be read"
-        failure = Failure(FailureKind.BROKEN_MACHINE, lost)
-        return replace(blank, failure=failure, repeats=[], capacity={})
+        lost = f"{error.path.relative_to(stored.layout.folder)} cannot be read"
+        failure = Failure(FailureKind.BROKEN_MACHINE, lost, rescoring="not rescored")
+        return score_trial(config, Evidence(**result.launch_facts(failure=failure)))
+    if config.slo != stored.config.slo:
+        # What the load search concluded under the old SLO no longer applies.
+        loads = [replace(load, holds=None) for load in evidence.loads]
+        evidence = replace(evidence, loads=loads, capacity={})
 
-    judged = tally.judge(replace(blank, failure=None if old and old.kind in _JUDGEMENTS else old))
-    repeats = min(tally.count(run.name) for run in config.benchmark.runs)
+    judged = score_trial(config, evidence)
+    scored = [load.run for load in evidence.loads if load.kind == "scored"]
+    repeats = min(scored.count(run.name) for run in config.benchmark.runs)
     needed = config.benchmark.min_repeats
     if result.trial.round and (validation := config.analysis.finalist_validation):
         needed = min(needed, validation.repeats)
-    if old and judged.failure is None and repeats < needed:
-        left = count(repeats, "scored repeat")
-        cause = old.message.partition(f" ({_NOT_RESCORED}")[0]
-        failure = Failure(old.kind, f"{cause} ({_NOT_RESCORED}: that ended it after {left})")
+    if result.failure and judged.failure is None and repeats < needed:
+        why = f"not rescored: that ended it after {count(repeats, 'scored repeat')}"
+        failure = replace(result.failure, rescoring=why)
         return replace(judged, failure=failure, values=[], scores=[], violations={})
     return judged
 
@@ -139,46 +129,39 @@ def _decide(
     searched: Sequence[TrialResult],
     reruns: Sequence[TrialResult],
 ) -> Verdict:
-    lossy = {result.number: lossy_differences(config, result.candidate) for result in searched}
     # The finalists were chosen under the old limits, and their reruns say nothing of a new best.
     best = best_of(config, searched)
     usable = best is not None and any(rerun.number == best.number for rerun in reruns)
-    by_capacity = any(run.workload and run.workload.capacity for run in config.benchmark.runs)
     # A run that was itself rescored under another SLO has no capacities left.
-    stale_loads = by_capacity and (
-        config.slo != stored.config.slo or not any(result.capacity for result in searched)
+    stale_loads = config.benchmark.searches_load and (
+        config.slo != stored.config.slo or not any(result.capacity for result in stored.searched)
     )
-    verdict = decide(config, searched, reruns if usable and not stale_loads else [], lossy)
-    if stale_loads:
-        verdict = replace(verdict, notes=[_CAPACITY_NOTE, *verdict.notes])
-        if best is not None:
-            summary = f"Inconclusive: {best.trial} scores best at the loads found for the old SLO."
-            verdict = replace(verdict, outcome="inconclusive", summary=summary)
+    verdict = decide(config, searched, reruns if usable and not stale_loads else [])
+    if stale_loads and best is not None:
+        summary = f"Inconclusive: {best.trial} scores best at the loads found for the old SLO."
+        verdict = replace(verdict, outcome="inconclusive", summary=summary)
+    stale = [VerdictNote.CAPACITY_NOT_RESCORED()] if stale_loads else []
     return replace(
         verdict,
         summary=f"{verdict.summary} Rescored from stored requests, and not validated afresh.",
-        notes=[*_notes(stored, searched), *verdict.notes],
+        notices=[*_notices(stored, searched), *stale, *verdict.notices],
     )
 
 
-def _notes(stored: StoredRun, searched: Sequence[TrialResult]) -> Iterator[str]:
-    old = stored.config
-    yield (
-        f"The requests are those of run {stored.layout.folder.name} ({stored.state.status}), "
-        f"whose search and finalists followed its own limits: {slo_text(old) or 'no SLO'}, "
-        f"and at most {old.benchmark.max_failure_percentage:g}% failed."
+def _notices(stored: StoredRun, searched: Sequence[TrialResult]) -> Iterator[Notice]:
+    yield VerdictNote.RESCORED(
+        run=stored.layout.folder.name,
+        status=stored.state.status,
+        slo=slo_text(stored.config) or "no SLO",
+        failed=stored.config.benchmark.max_failure_percentage,
     )
     failures = [result.failure for result in searched if result.failure]
-    if early := sum(_NOT_RESCORED in failure.message for failure in failures):
-        yield (
-            f"{count(early, 'trial')} could not be ranked, for repeats that were never run or "
-            "cannot be read. --min-repeats 1 ranks those that have one."
-        )
+    if unranked := sum(failure.rescoring is not None for failure in failures):
+        yield VerdictNote.UNRANKED(trials=unranked)
     if raced := sum(failure.kind is FailureKind.LOST_RACE for failure in failures):
-        yield f"{count(raced, 'trial')} lost a race under the old limits, and that stands."
-    if stored.damaged:
-        files = count(len(stored.damaged), "missing or damaged trial file")
-        yield f"{files} had to be left out: {file_names(stored, stored.damaged)}."
+        yield VerdictNote.RACES_STAND(trials=raced)
+    if damaged := stored.damaged:
+        yield VerdictNote.FILES_LEFT_OUT(files=len(damaged), names=file_names(stored, damaged))
 
 
 def _write(stored: StoredRun, config: StudyConfig, run: RunFolder) -> None:

@@ -22,8 +22,8 @@ from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Gpu, Machine, Slot, is_cpu_build
 from optiserve.search.space import Space
-from optiserve.study.model_guide import ModelGuide
-from optiserve.study.preflight import cut_workers
+from optiserve.study.planner_predictor import PlannerPredictor
+from optiserve.study.preflight import cut_workers, require_file_engine
 
 _CANDIDATES_SHOWN = 8
 
@@ -65,11 +65,8 @@ def preview(config: StudyConfig) -> Preview:
     """What this machine lacks gives a notice, since the study may be meant for another."""
     notices = list(config.notices)
     installed, gpus = None, list[Gpu]()
-    if config.engine.kind == "replay":
-        raise InputError(
-            f"{config.where('engine')}: a replay has no study file. See `optiserve replay`."
-        )
-    if config.engine.kind == "simulated":
+    require_file_engine(config)
+    if config.engine.capabilities.simulates_card:
         check_simulable(config)
     elif config.execution.mode == "cluster":
         notices.append("GPUs and flags are checked on the cluster's nodes, when the study starts.")
@@ -112,7 +109,7 @@ def _installed(config: StudyConfig, notices: list[str]) -> InstalledVllm | None:
 def _slots(
     config: StudyConfig, gpus: list[Gpu], version: str | None, notices: list[str]
 ) -> list[Slot]:
-    simulated, mode = config.engine.kind == "simulated", config.execution.mode
+    simulated, mode = config.engine.capabilities.simulates_card, config.execution.mode
     try:
         slots, found = cut_workers(config, gpus)
     except InputError as error:
@@ -133,7 +130,7 @@ def _planned(
     notices: list[str],
 ) -> StudyConfig:
     """A model on the Hub is read only for `tune: auto`, so that other studies need no network."""
-    at_hand = config.engine.kind == "simulated" or Path(config.model).is_absolute()
+    at_hand = config.engine.capabilities.simulates_card or Path(config.model).is_absolute()
     if not (config.auto_tune or at_hand):
         return config
     if not slots:
@@ -141,11 +138,11 @@ def _planned(
         sizes = [len(worker.devices) for worker in allocation.workers]
         size = allocation.gpus_per_trial or max(sizes or gpu_counts(config))
         slots = [Slot("worker", tuple(map(str, range(size))))]
-    guide = ModelGuide(config, slots, [machine])
-    notices += guide.notices()
-    if config.auto_tune and config.engine.kind == "vllm":
+    predictor = PlannerPredictor(config, slots, [machine])
+    notices += predictor.notices()
+    if config.auto_tune and config.engine.capabilities.measures:
         notices.append("`tune: auto` is resolved again, for the GPUs that the study runs on.")
-    return guide.resolve_space(help)
+    return predictor.resolve_space(help)
 
 
 def _trials(config: StudyConfig, space: Space) -> int | None:
@@ -160,18 +157,21 @@ def _trials(config: StudyConfig, space: Space) -> int | None:
 def _server_command(
     config: StudyConfig, candidate: Candidate, help: FlagHelp | None, redactor: Redactor
 ) -> ServerCommand:
-    settings = config.settings(candidate)
+    launch = config.launch(candidate)
+    settings = dict(launch.settings)
     settings["host"] = settings.get("host") or config.execution.host
     program = config.execution.vllm_command or ["vllm"]
     argv = redactor.argv([*program, *serve_command(config.model, settings, help)])
-    env = redactor.data(config.environment(candidate))
+    env = redactor.data(dict(launch.env))
     return ServerCommand(redactor.text(str(candidate)), env, argv)
 
 
 def _benchmark_command(
     config: StudyConfig, run: BenchmarkRun, redactor: Redactor
 ) -> BenchmarkCommand:
-    generator = "the simulator" if config.engine.kind == "simulated" else config.benchmark.engine
+    generator = (
+        "the simulator" if config.engine.capabilities.simulates_card else config.benchmark.engine
+    )
     argv = None
     if generator == "vllm" and not (run.workload and run.workload.capacity):
         names = config.server.get("served-model-name") or config.model

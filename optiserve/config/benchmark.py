@@ -221,6 +221,11 @@ class Benchmark(Section):
             self._check_options(run, index)
         return self
 
+    @property
+    def searches_load(self) -> bool:
+        """Whether some run has `load: capacity`."""
+        return any(run.workload and run.workload.capacity for run in self.runs)
+
     def _check_options(self, run: BenchmarkRun, index: int) -> None:
         if self.engine == "vllm":
             for key in ("profile", "constraints", "data"):

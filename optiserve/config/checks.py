@@ -127,7 +127,7 @@ def _metrics(config: StudyConfig) -> Iterator[Problem]:
     for key, figures in (("objectives", search.objectives), ("constraints", search.constraints)):
         for index, figure in enumerate(figures):
             name, place = figure.metric, ("optimization", key, index)
-            if name in OWN or config.engine.kind == "replay":
+            if name in OWN or not config.engine.capabilities.has_model:
                 continue
             other = "vllm" if generator == "guidellm" else "guidellm"
             if not is_raw(name, generator):
@@ -136,7 +136,7 @@ def _metrics(config: StudyConfig) -> Iterator[Problem]:
                 if is_raw(name, other):
                     hint = f"It is reported with `benchmark.engine: {other}`. {hint}"
                 yield Problem(f"{name} is not a metric of this study. {hint}", *place)
-            if config.engine.kind == "simulated":
+            if config.engine.capabilities.simulates_card:
                 yield Problem(
                     f"the simulated engine has no {name}. {suggestion(name, OWN)}", *place
                 )
@@ -177,7 +177,7 @@ def _context(config: StudyConfig, workload: Workload) -> Iterator[Problem]:
 
 
 def _adapters(config: StudyConfig, workload: Workload) -> Iterator[Problem]:
-    if "lora-modules" in config.tune or config.engine.kind != "vllm":
+    if "lora-modules" in config.tune or not config.engine.capabilities.measures:
         return
     modules = config.server.get("lora-modules") or []
     names = config.server.get("served-model-name") or config.model

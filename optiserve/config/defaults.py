@@ -10,7 +10,7 @@ from optiserve.config.benchmark import DATA_PATH_KEYS, Workload
 from optiserve.config.draft import Draft, absolute, default, existing, inside, section
 from optiserve.config.execution import COMMAND_KEYS
 from optiserve.config.fields import listed, lowered
-from optiserve.config.settings import HUB_ID
+from optiserve.config.settings import REMOTE_NAME
 from optiserve.records.errors import Problem, suggestion
 
 AUTO_TRIALS = 30
@@ -149,7 +149,7 @@ def _workload(draft: Draft, workload: dict[str, Any], place: str) -> None:
         with inside("dataset"):
             if found := existing(dataset, draft.base, Path.cwd()):
                 workload["dataset"] = _finite(found)
-            elif dataset.lower().endswith(_DATA_FILES) or not HUB_ID.fullmatch(dataset):
+            elif dataset.lower().endswith(_DATA_FILES) or not REMOTE_NAME.fullmatch(dataset):
                 raise Problem(f"{absolute(dataset, draft.base)} does not exist. Check the path.")
 
 

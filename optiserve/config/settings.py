@@ -11,7 +11,10 @@ from optiserve.config.fields import lowered
 from optiserve.flags.names import flag_value, long_name
 from optiserve.records.errors import InputError, Problem
 
-HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?|\w+://.+", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
+"""The id of a repository on the Hugging Face Hub."""
+REMOTE_NAME = re.compile(rf"{HUB_ID.pattern}(:[\w.-]+)?|\w+://.+", re.ASCII)
+"""A name that need not exist on disk: a Hub id, perhaps with a GGUF quantization, or a URL."""
 
 
 def resolve_settings(draft: Draft) -> None:
@@ -87,7 +90,7 @@ def _model(draft: Draft, written: object, base: Path) -> str:
     if found := existing(written, base):
         return str(found.resolve())
     path = absolute(written, base)
-    if HUB_ID.fullmatch(written):
+    if REMOTE_NAME.fullmatch(written):
         if "/" in written and existing(written.partition("/")[0], base):
             draft.notice(
                 "server.model", f"{path} does not exist, so {written} is taken as a Hub id."

@@ -32,8 +32,9 @@ from optiserve.config.fields import (
     lowered,
 )
 from optiserve.config.optimization import Analysis, Objective, Optimization
-from optiserve.flags.parallelism import PARALLEL_SIZES
-from optiserve.records.candidate import Candidate, FlagValue
+from optiserve.flags.parallelism import PARALLEL_SIZES, gpus_needed
+from optiserve.records.candidate import BASELINE, Candidate, FlagValue, Launch
+from optiserve.records.engine import CAPABILITIES, Capabilities
 from optiserve.records.errors import Problem
 
 
@@ -73,6 +74,12 @@ class Slo(Section):
             raise Problem("needs at least one of ttft, tpot and e2e.")
         return self
 
+    @property
+    def limits(self) -> dict[str, float]:
+        """The limits that are set, by name."""
+        every = {"ttft": self.ttft, "tpot": self.tpot, "e2e": self.e2e}
+        return {name: limit for name, limit in every.items() if limit is not None}
+
     @field_serializer("ttft", "tpot", "e2e")
     def _with_unit(self, limit: float | None) -> str | None:
         return None if limit is None else f"{limit}s"
@@ -106,11 +113,15 @@ class EngineChoice(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.kind == "simulated" and self.gpu is None:
+        if self.capabilities.simulates_card and self.gpu is None:
             raise Problem("needs a card to simulate: {kind: simulated, gpu: H100}.")
-        if self.kind == "vllm" and self.gpu is not None:
+        if self.capabilities.measures and self.gpu is not None:
             raise Problem("is for the simulated engine. Add `kind: simulated`.", "gpu")
         return self
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return CAPABILITIES[self.kind]
 
 
 class Hardware(Section):
@@ -175,14 +186,16 @@ class StudyConfig(Section):
         """Combinations of the tuned values. Conditions can only make the space smaller."""
         return math.prod(each.size for each in (*self.tune.values(), *self.tune_env.values()))
 
-    def settings(self, candidate: Candidate) -> dict[str, FlagValue]:
-        """`server` overlaid with the tuned flags. A JSON flag tuned whole replaces its fields."""
-        fixed = self.server.items()
-        kept = {k: v for k, v in fixed if k.partition(".")[0] not in candidate.params}
-        return kept | candidate.params
+    def launch(self, candidate: Candidate = BASELINE) -> Launch:
+        """Resolve a candidate, by default the baseline, to what its server is given.
 
-    def environment(self, candidate: Candidate) -> dict[str, str]:
-        return self.env | candidate.env
+        A JSON flag that is tuned whole replaces its fixed fields.
+        """
+        fixed = {
+            k: v for k, v in self.server.items() if k.partition(".")[0] not in candidate.params
+        }
+        settings = fixed | candidate.params
+        return Launch(candidate, settings, self.env | candidate.env, gpus_needed(settings))
 
     def with_tune(self, proposed: dict[str, Dimension]) -> "StudyConfig":
         """Resolve `tune: auto`. The user's own entries stay as they are."""

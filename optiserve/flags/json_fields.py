@@ -51,3 +51,15 @@ def _read(text: str) -> FlagValue:
         found = read_number(text)
         return found if isinstance(found, int) else text
     return value
+
+
+def json_flag(settings: Settings, flag: str) -> dict[str, FlagValue]:
+    """A structured flag, given as a mapping, as JSON text or as dotted keys. Empty if unset."""
+    dotted = {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{flag}.")}
+    value = dotted or settings.get(flag)
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return {}
+    return value if isinstance(value, dict) else {}

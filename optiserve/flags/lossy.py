@@ -1,8 +1,8 @@
 """Which changes of settings can change what the model says."""
 
-from optiserve.config.study import StudyConfig
-from optiserve.plan.engine_args import json_flag
-from optiserve.records.candidate import Candidate, FlagValue, Settings
+from optiserve.flags.equality import changed
+from optiserve.flags.json_fields import json_flag
+from optiserve.records.candidate import Settings
 
 # These choose when and where the same arithmetic is done, so they change at most its rounding.
 _LOSSLESS = frozenset(
@@ -74,25 +74,14 @@ _DRAFTING_KEYS = {
 }
 
 
-def lossy_differences(config: StudyConfig, candidate: Candidate) -> list[str]:
-    """The flags and variables by which a candidate's output may differ from the baseline's."""
-    # Variables choose kernels among other things, and nothing is known of any of them.
-    variables = [name for name, value in candidate.env.items() if config.env.get(name) != value]
-    return lossy_changes(config.server, config.settings(candidate)) + variables
-
-
 def lossy_changes(before: Settings, after: Settings) -> list[str]:
     """The flags that differ and are not known to leave the output alone, in order of name."""
-    changed = (
-        flag
-        for flag in sorted({*before, *after})
-        if _or_default(before.get(flag)) != _or_default(after.get(flag))
-    )
-    return [flag for flag in changed if not _lossless(flag, before, after)]
+    differing = changed(_without_auto(before), _without_auto(after))
+    return [flag for flag in differing if not _lossless(flag, before, after)]
 
 
-def _or_default(value: FlagValue) -> FlagValue:
-    return None if value == "auto" else value
+def _without_auto(settings: Settings) -> Settings:
+    return {flag: value for flag, value in settings.items() if value != "auto"}
 
 
 def _lossless(flag: str, before: Settings, after: Settings) -> bool:

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from optiserve.records.phrases import CLIENT_LATE, CLIENT_SATURATED, CUT_SHORT
-from optiserve.records.request import LoadLevel, Request
+from optiserve.records.notices import (
+    Notice,
+    TrialWarning,
+)
+from optiserve.records.request import CUT_SHORT, LoadLevel, Request
 
 _SAMPLE_SECONDS = 1.0
 _SHORTEST_SPAN = 2.0
@@ -91,19 +94,15 @@ class Bottleneck:
                 if now - since >= _SHORTEST_SPAN:
                     self._shares[pid] = (used - used_then) / (now - since)
 
-    def warnings(self, levels: Sequence[LoadLevel]) -> list[str]:
-        """Worded without figures, so that a warning that recurs is shown once."""
+    def warnings(self, levels: Sequence[LoadLevel]) -> list[Notice]:
+        """Return what was seen, with no measured figure, so that a recurring one is shown once."""
         found = []
         if max(self._shares.values(), default=0.0) >= _SATURATED:
-            found.append(
-                f"{CLIENT_SATURATED}, so latencies may be the client's and not "
-                f"the server's. {self._remedy}"
-            )
+            found.append(TrialWarning.CLIENT_SATURATED(remedy=self._remedy))
         if any(_sent_late(level.requests) for level in levels):
+            remedy = f"Raise any limit on concurrency. {self._remedy}"
             found.append(
-                f"{CLIENT_LATE} {_LATE_SHARE:.0%} of the requests more than "
-                f"{1000 * _LATE_SECONDS:.0f} ms late, so the server did not meet the load that "
-                f"was asked for. Raise any limit on concurrency. {self._remedy}"
+                TrialWarning.CLIENT_LATE(share=_LATE_SHARE, ms=1000 * _LATE_SECONDS, remedy=remedy)
             )
         return found
 

@@ -1,15 +1,16 @@
 """What an engine asks of a load generator, whichever tool it is."""
 
 import json
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.secrets import Redactor
-from optiserve.config.study import StudyConfig
 from optiserve.load.tokenizer import Tokenizer
 from optiserve.records.events import Emit
+from optiserve.records.notices import (
+    Notice,
+)
 from optiserve.records.request import LoadLevel
 
 
@@ -36,7 +37,7 @@ class LoadResult:
     levels: list[LoadLevel]
     files: dict[str, str] = field(default_factory=dict)
     """The tool's raw JSON by file name, without texts or secrets."""
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
     abandoned: bool = False
     """It was ended early. `levels` holds what could be kept, which may be nothing."""
 
@@ -96,19 +97,3 @@ class LoadGenerator(Protocol):
 
     def close(self) -> None:
         """End every process of the tool, and any `run` in progress."""
-
-
-def load_generator(
-    config: StudyConfig,
-    environment: Mapping[str, str],
-    vllm_command: Sequence[str],
-    cores: tuple[int, ...],
-) -> LoadGenerator:
-    """The study's load generator, kept to `cores` if there are any. It starts nothing yet."""
-    # Both import this module for its types.
-    from optiserve.load.guidellm.generator import GuideLlm
-    from optiserve.load.vllm_bench.generator import VllmBench
-
-    if config.benchmark.engine == "vllm":
-        return VllmBench(config, environment, vllm_command, cores)
-    return GuideLlm(config, environment, cores)

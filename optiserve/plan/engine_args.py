@@ -1,18 +1,18 @@
 """The settings as vLLM resolves them: typed, with its defaults for the card and version."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from optiserve.flags import versions
+from optiserve.flags.json_fields import json_flag
 from optiserve.flags.versions import Version
 from optiserve.gpus.catalogue import Card
 from optiserve.plan import quantization
 from optiserve.plan.quantization import Quantization
 from optiserve.plan.shape import ModelShape
-from optiserve.records.candidate import FlagValue, Settings
+from optiserve.records.candidate import Settings
 from optiserve.records.errors import InputError
 
 GIB = 2**30
@@ -181,18 +181,6 @@ def whole(settings: Settings, flag: str) -> int | None:
     if not 0 < number < 2**63:
         raise InputError(f"{flag} must be a positive whole number, not {value!r}.")
     return number
-
-
-def json_flag(settings: Settings, flag: str) -> dict[str, FlagValue]:
-    """A structured flag, given as a mapping, as JSON text or as dotted keys. Empty if unset."""
-    dotted = {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{flag}.")}
-    value = dotted or settings.get(flag)
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return {}
-    return value if isinstance(value, dict) else {}
 
 
 def _number(settings: Settings, flag: str, default: float) -> float:

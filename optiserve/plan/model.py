@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from optiserve.config.secrets import Redactor
+from optiserve.flags.json_fields import json_flag
 from optiserve.plan import checkpoint, quantization
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.builtin import builtin_config
 from optiserve.plan.checkpoint import Checkpoint, HubUnavailable, Tensor
-from optiserve.plan.engine_args import json_flag
 from optiserve.plan.shape import ModelShape, UnknownModel
 from optiserve.plan.weights import stored_bytes
 from optiserve.records.candidate import Settings

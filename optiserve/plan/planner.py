@@ -55,8 +55,8 @@ class Planner:
     @classmethod
     def for_study(cls, config: "StudyConfig", machine: Machine | None) -> "Planner | None":
         """The planner for a study's worker. None for a replay, or a model that it cannot size."""
-        simulated = config.engine.kind == "simulated"
-        if config.engine.kind == "replay":
+        simulated = config.engine.capabilities.simulates_card
+        if not config.engine.capabilities.has_model:
             return None
         machine = machine or Machine()
         hardware = Hardware.of_machine(machine)

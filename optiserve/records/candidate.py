@@ -28,3 +28,18 @@ class Candidate:
         pairs = {**self.params, **self.env}.items()
         shown = (f"{name}={v if isinstance(v, str) else json.dumps(v)}" for name, v in pairs)
         return " ".join(shown) or "baseline"
+
+
+BASELINE = Candidate()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A candidate resolved against its study by `StudyConfig.launch`: what a server is given."""
+
+    candidate: Candidate
+    settings: Settings
+    """The fixed flags with the tuned ones laid over them."""
+    env: Mapping[str, str]
+    """The study's variables, fixed and tuned."""
+    gpus: int

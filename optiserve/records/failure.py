@@ -35,6 +35,11 @@ class FailureKind(StrEnum):
         return self.replace("_", " ")
 
     @property
+    def is_judgement(self) -> bool:
+        """Whether it comes of the study's own limits, so that rescoring may lift it."""
+        return self in (self.FAILED_REQUESTS, self.MISSED_SLO, self.BROKE_CONSTRAINT)
+
+    @property
     def blames_machine(self) -> bool:
         return self in _MACHINE
 
@@ -64,10 +69,12 @@ class Failure:
     """What mends the machine, where that is known."""
     lasting: bool = False
     """The machine lacks something that only a person can supply, so a retry cannot help."""
+    rescoring: str | None = None
+    """In a rescored run, why this failure could not be judged again."""
 
     def __str__(self) -> str:
         message = f"{self.message.rstrip('.')}. {self.remedy}" if self.remedy else self.message
-        return f"{self.kind.label}: {message}"
+        return f"{self.kind.label}: {message}" + (f" ({self.rescoring})" if self.rescoring else "")
 
 
 class StepFailed(Exception):

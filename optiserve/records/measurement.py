@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from optiserve.records.notices import (
+    Notice,
+)
 from optiserve.records.request import LoadLevel
 
 
@@ -22,7 +25,7 @@ class ServerFacts:
     block_size: int | None = None
     prefix_caching: bool | None = None
     attention_backend: str | None = None
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Measurement:
     gpu: GpuUsage | None = None
     abandoned: bool = False
     """It passed its `Backlog` and was ended early; `levels` holds what could be kept."""
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     """Text to keep beside it by file name, such as the load generator's raw JSON."""
 

@@ -5,6 +5,11 @@ from typing import Literal, TypeAlias
 
 RequestStatus: TypeAlias = Literal["ok", "error", "cut_off"]
 
+CUT_SHORT = "the stream ended after"
+STOPPED_EARLY = "the server stopped the reply at an end token, though it was sent ignore_eos"
+"""Each begins the error of a reply that is shorter than the length forced on it. They are text
+because they pass through the load generators among the server's own error messages."""
+
 
 @dataclass(frozen=True, slots=True)
 class Request:

@@ -4,20 +4,25 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from optiserve.records.candidate import FlagValue
+from optiserve.records.engine import CAPABILITIES, Capabilities
 from optiserve.records.machine import Machine
+from optiserve.records.notices import (
+    Notice,
+)
 from optiserve.records.trial import Trial
 from optiserve.records.verdict import Verdict
 
 RunStatus: TypeAlias = Literal["running", "completed", "interrupted", "failed"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The version of a run's own records. `store/migration.py` reads the earlier ones."""
 
 
 @dataclass(frozen=True)
 class SearchEnd:
     """The limits under which the search ended. Raising one of them opens it again."""
 
-    reason: str
+    reason: Notice
     trials: int | None
     budget: float | None
 
@@ -34,7 +39,7 @@ class RunState:
     started_at: str = ""
     """UTC, in ISO 8601."""
     seconds: float = 0.0
-    """On the study's clock, over every sitting."""
+    """On the study's clock, over every session."""
     identity: dict[str, str] = field(default_factory=dict)
     """All that must stay the same for its results to be comparable, by name."""
     versions: dict[str, str] = field(default_factory=dict)
@@ -57,6 +62,11 @@ class RunState:
 
     It is None in a run of an earlier release.
     """
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the engine that produced this run can do."""
+        return CAPABILITIES[self.engine]
 
     @property
     def shown_verdict(self) -> Verdict:

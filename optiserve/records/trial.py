@@ -1,7 +1,8 @@
-"""What one launch of one candidate came to."""
+"""A trial: what is to be launched, the evidence of its launch, and its scored result."""
 
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any, Literal, TypeAlias
 
 from optiserve.records.candidate import Candidate
 from optiserve.records.failure import Failure, FailureKind
@@ -9,10 +10,14 @@ from optiserve.records.measurement import (
     Completion,
     Evaluation,
     GpuUsage,
+    Measurement,
     ServerCounters,
     ServerFacts,
 )
 from optiserve.records.metrics import Metrics
+from optiserve.records.notices import (
+    Notice,
+)
 
 TrialState: TypeAlias = Literal["complete", "pruned", "failed"]
 
@@ -35,8 +40,28 @@ class Trial:
         return name if self.round is None else f"{name}, round {self.round}"
 
 
+RepeatKind: TypeAlias = Literal["scored", "warmup", "probe"]
+"""Probes are the steps of a load search, and together they are the load curve."""
+
+
+@dataclass(frozen=True)
+class SentLoad:
+    """One execution of one benchmark run, with all that the engine saw of it."""
+
+    run: str
+    kind: RepeatKind
+    index: int
+    """Its place, from 0, among the loads of its run and kind."""
+    seed: int
+    measurement: Measurement
+    holds: bool | None = None
+    """For a probe, whether the load search took it to be carried inside the SLO."""
+
+
 @dataclass(frozen=True)
 class LevelResult:
+    """The figures of one load level of one repeat."""
+
     metrics: Metrics
     concurrency: int | None = None
     rate: float | None = None
@@ -46,42 +71,35 @@ class LevelResult:
 
 @dataclass(frozen=True)
 class Repeat:
-    """One execution of one benchmark run. `index` counts from 0 within its run and kind."""
+    """A `SentLoad` with its figures in place of its requests, which are stored apart."""
 
     run: str
     index: int
     seed: int
     levels: list[LevelResult]
     seconds: float
-    kind: Literal["scored", "warmup", "probe"] = "scored"
-    """Probes are the steps of a load search; together they are the load curve."""
+    kind: RepeatKind = "scored"
     counters: ServerCounters | None = None
     gpu: GpuUsage | None = None
     holds: bool | None = None
-    """For a probe: whether the queue was stable and enough requests met the SLO."""
 
 
 @dataclass(frozen=True)
-class TrialResult:
+class LaunchRecord:
+    """The facts of one launch that no SLO or objective can change."""
+
     trial: Trial
     failure: Failure | None = None
-    values: list[float] = field(default_factory=list)
-    """One for each objective, in its own unit. A crash or a missed SLO leaves none."""
-    scores: list[float] = field(default_factory=list)
-    """The first objective for each repeat, over all runs."""
-    violations: dict[str, float] = field(default_factory=dict)
-    """Relative excess over each constraint, and over `slo`; feasible at 0 or below."""
-    metrics: dict[str, Metrics] = field(default_factory=dict)
-    """For each run, its repeats pooled at the level that it is judged by."""
+    """Why it ended early. In a `TrialResult`, this may also be a limit that it missed."""
+    _: KW_ONLY
     capacity: dict[str, float] = field(default_factory=dict)
     """For each run whose load was searched, the rate found in requests a second."""
-    repeats: list[Repeat] = field(default_factory=list)
     server: ServerFacts | None = None
     predicted_kv_tokens: int | None = None
     completions: list[Completion] = field(default_factory=list)
     evaluation: Evaluation | None = None
     worker: str | None = None
-    """None for a candidate that was turned away without a launch."""
+    """This is None for a candidate that was turned away without a launch."""
     devices: list[str] = field(default_factory=list)
     card: str | None = None
     neighbours: int = 0
@@ -90,7 +108,33 @@ class TrialResult:
     started: float = 0.0
     """Seconds into the study, on the study's clock."""
     seconds: float = 0.0
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+
+    def launch_facts(self, **changes: object) -> dict[str, Any]:
+        """Return these fields by name, to make a result of evidence or evidence of a result."""
+        return {each.name: getattr(self, each.name) for each in fields(LaunchRecord)} | changes
+
+
+@dataclass(frozen=True)
+class Evidence(LaunchRecord):
+    """All that one launch did. It is made once, when the launch ends, and never changed."""
+
+    loads: Sequence[SentLoad] = ()
+
+
+@dataclass(frozen=True)
+class TrialResult(LaunchRecord):
+    """A launch with its score, as `scoring.trial.score_trial` computes it from the `Evidence`."""
+
+    values: list[float] = field(default_factory=list)
+    """One for each objective, in its own unit. A crash or a missed SLO leaves none."""
+    scores: list[float] = field(default_factory=list)
+    """The first objective for each repeat, over all runs."""
+    violations: dict[str, float] = field(default_factory=dict)
+    """The relative excess over each constraint and over `slo`, which is feasible at 0 or below."""
+    metrics: dict[str, Metrics] = field(default_factory=dict)
+    """For each run, its repeats pooled at the level that it is judged by."""
+    repeats: list[Repeat] = field(default_factory=list)
 
     @property
     def number(self) -> int:

@@ -2,14 +2,14 @@
 
 from typing import Protocol
 
-from optiserve.config.benchmark import BenchmarkRun
-from optiserve.records.candidate import Candidate
+from optiserve.records.candidate import Launch
+from optiserve.records.engine import RunT
 from optiserve.records.events import Emit
 from optiserve.records.machine import Machine, Slot
 from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
 
 
-class Worker(Protocol):
+class Worker(Protocol[RunT]):
     """Each step passes on its engine's errors, and `StepFailed(WORKER_LOST)` if the worker dies.
 
     All events of a step reach `listener`, on the event loop, before that step returns or raises.
@@ -20,10 +20,10 @@ class Worker(Protocol):
 
     async def prepare(self) -> Machine: ...
 
-    async def launch(self, candidate: Candidate, seed: int) -> ServerFacts: ...
+    async def launch(self, launch: Launch, seed: int) -> ServerFacts: ...
 
     async def measure(
-        self, run: BenchmarkRun, seed: int, give_up: Backlog | None = None
+        self, run: RunT, seed: int, give_up: Backlog | None = None
     ) -> Measurement: ...
 
     async def complete(self, prompts: list[str], max_tokens: int) -> list[Completion]: ...

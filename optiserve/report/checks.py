@@ -4,10 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from optiserve.config.dimension import is_number
 from optiserve.flags.parallelism import PARALLEL_SIZES
-from optiserve.records.phrases import CLIENT_LATE, CLIENT_SATURATED
+from optiserve.records.notices import (
+    TrialWarning,
+)
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import Side
 from optiserve.report.finding import Finding
+from optiserve.report.notices import cause
 from optiserve.report.pressure import pressure_on, slack_limits
 from optiserve.report.wording import count, listing
 from optiserve.store.files import DamagedFile
@@ -75,7 +78,7 @@ def fp8_backend(stored: StoredRun) -> Iterator[Finding]:
     """The backend under an 8-bit cache, against that of the most similar trial without one."""
     config = stored.config
     started = [r for r in stored.searched if r.server and r.server.attention_backend]
-    settings = {r.number: config.settings(r.candidate) for r in started}
+    settings = {r.number: config.launch(r.candidate).settings for r in started}
     fp8 = {n for n, each in settings.items() if str(each.get("kv-cache-dtype")).startswith("fp8")}
     plain = {
         (str(settings[r.number].get("attention-backend")), _backend(r)): r
@@ -139,16 +142,16 @@ def slow_client(stored: StoredRun) -> Iterator[Finding]:
         (result, warning)
         for result in launches
         for warning in result.warnings
-        if warning.startswith((CLIENT_SATURATED, CLIENT_LATE))
+        if warning.kind in (TrialWarning.CLIENT_SATURATED, TrialWarning.CLIENT_LATE)
     ]
     if complaints:
         affected = len({id(result) for result, _ in complaints})
-        cause, _, remedy = complaints[0][1].partition(". ")
+        _, first = complaints[0]
         yield Finding(
             "client",
             "The load generator could not keep up",
-            f"In {affected} of {count(len(launches), 'launch')}: {cause.rstrip('.')}.",
-            remedy or "Give the client more cores, or lower the load.",
+            f"In {affected} of {count(len(launches), 'launch')}: {cause(first)}",
+            first.facts["remedy"],
         )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
 from optiserve.flags.parallelism import gpus_needed
-from optiserve.records.candidate import FlagValue
+from optiserve.records.candidate import Settings
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import Repeat, TrialResult
 from optiserve.scoring.verdict import best_of
@@ -19,7 +19,7 @@ class Side:
     result: TrialResult
     """Its trial in the search."""
     launches: list[TrialResult]
-    settings: dict[str, FlagValue]
+    settings: Settings
 
     @property
     def name(self) -> str:
@@ -80,7 +80,7 @@ def compare(stored: StoredRun) -> Comparison:
         if result is None:
             return None
         launches = again[result.number] if fresh else []
-        return Side(result, launches or [result], stored.config.settings(result.candidate))
+        return Side(result, launches or [result], stored.config.launch(result.candidate).settings)
 
     return Comparison(side(stored.baseline), side(tuned), side(chosen))
 

@@ -17,7 +17,9 @@ from optiserve.flags.rendering import serve_command
 from optiserve.flags.versions import NEWEST
 from optiserve.records.candidate import FlagValue
 from optiserve.records.machine import is_cpu_build
-from optiserve.records.phrases import CPU_CACHE_CHOSEN
+from optiserve.records.notices import (
+    TrialWarning,
+)
 from optiserve.records.trial import TrialResult
 from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun
@@ -64,10 +66,13 @@ class Deployment:
     @classmethod
     def of(cls, stored: StoredRun, result: TrialResult) -> "Deployment":
         config, state = stored.config, stored.state
+        launch = config.launch(result.candidate)
         # An earlier release let some values be tuned that are known as secrets today.
-        settings = redact_settings(merge_dotted(config.settings(result.candidate)))
-        env = redact_settings(_cpu_cache(result) | config.environment(result.candidate))
-        engine = "measured on vLLM" if state.engine == "vllm" else f"{state.engine}, not measured"
+        settings = redact_settings(merge_dotted(launch.settings))
+        env = redact_settings({**_cpu_cache(result), **launch.env})
+        engine = (
+            "measured on vLLM" if state.capabilities.measures else f"{state.engine}, not measured"
+        )
         modelled = "{}.{}.0".format(*NEWEST)
         return cls(
             name=state.name,
@@ -79,7 +84,9 @@ class Deployment:
             },
             env={name: _refer(value, _variables(name, value)) for name, value in env.items()},
             flag_help=readable_flag_help(stored),
-            version=state.versions.get("vllm", modelled if state.engine == "simulated" else None),
+            version=state.versions.get(
+                "vllm", modelled if state.capabilities.simulates_card else None
+            ),
             startup_seconds=config.timeouts.startup,
             origin=f"From optiserve study {state.name}, {result.trial} ({engine}).",
         )
@@ -148,9 +155,8 @@ def shell_word(word: str) -> str:
 
 def _cpu_cache(result: TrialResult) -> dict[str, str]:
     """The size that the engine chose for the CPU build, which may not start without it."""
-    warnings = " ".join(result.server.warnings if result.server else ())
-    chosen = re.search(rf"{re.escape(CPU_CACHE_CHOSEN)}(\d+)", warnings)
-    return {"VLLM_CPU_KVCACHE_SPACE": chosen[1]} if chosen else {}
+    chosen = [each for each in result.warnings if each.kind is TrialWarning.CPU_CACHE_CHOSEN]
+    return {"VLLM_CPU_KVCACHE_SPACE": str(chosen[0].facts["gib"])} if chosen else {}
 
 
 def _variables(owner: str, value: FlagValue) -> Iterator[str]:

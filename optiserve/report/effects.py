@@ -135,7 +135,7 @@ def _column(
     # A default above the range was tried with no other change. But a limit that was not reached
     # does nothing, so it equals the highest value tried, if that was not reached either.
     def has_slack(result: TrialResult) -> bool:
-        side = Side(result, [result], stored.config.settings(result.candidate))
+        side = Side(result, [result], stored.config.launch(result.candidate).settings)
         return name in slack_limits(stored, side)
 
     tried = [(v, r) for v, r in zip(column, results, strict=True) if r.score and is_number(v)]

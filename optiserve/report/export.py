@@ -5,12 +5,15 @@ from dataclasses import replace
 
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.failure import FailureKind
-from optiserve.records.phrases import ACCURACY_UNTESTED
+from optiserve.records.notices import (
+    VerdictNote,
+)
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import chosen_trial
 from optiserve.report.deployment import Deployment, Export
 from optiserve.report.formats import containers, hosted, native
 from optiserve.report.kernels import kernel_warnings
+from optiserve.report.notices import describe
 from optiserve.report.wording import listing
 from optiserve.store.stored import StoredRun
 from optiserve.store.unsent import unsent_switches
@@ -61,7 +64,7 @@ def _find(stored: StoredRun, number: int | None) -> TrialResult:
 
 def _cautions(stored: StoredRun, result: TrialResult) -> Iterator[str]:
     state, verdict = stored.state, stored.state.verdict
-    if state.engine != "vllm":
+    if not state.capabilities.measures:
         yield f"These settings come from the {state.engine} engine: no server has run them."
     won = verdict is not None and verdict.winner == result.number
     # A winner that racing stopped was measured in full by its reruns.
@@ -72,8 +75,9 @@ def _cautions(stored: StoredRun, result: TrialResult) -> Iterator[str]:
     elif verdict.winner != result.number or verdict.outcome != "better":
         yield f"This is {result.trial}. The verdict: {verdict.summary}"
     if verdict and won:
-        yield from (note for note in verdict.notes if note.startswith(ACCURACY_UNTESTED))
-    yield from kernel_warnings([result])
+        untested = (VerdictNote.ACCURACY_UNTESTED, VerdictNote.OUTPUT_CHECK_MISSED)
+        yield from (describe(notice) for notice in verdict.notices if notice.kind in untested)
+    yield from map(describe, kernel_warnings([result]))
     if unsent := unsent_switches(stored, [result]):
         yield f"{unsent} Run the study again with --new."
     if secrets := Deployment.of(stored, result).secrets:

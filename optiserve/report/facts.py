@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.dimension import Dimension
 from optiserve.config.study import StudyConfig
+from optiserve.report.notices import describe
 from optiserve.report.wording import count, listing, setting
 from optiserve.store.stored import StoredRun
 
@@ -23,7 +24,7 @@ def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
         ("repeats", str(config.benchmark.repeats)),
         ("may fail", f"{config.benchmark.max_failure_percentage:g}%"),
         ("seed", str(state.seed)),
-        ("search ended", state.search_end.reason if state.search_end else "not yet"),
+        ("search ended", describe(state.search_end.reason) if state.search_end else "not yet"),
     ]
     defaults = {k: v for k, v in state.effective.items() if config.server.get(k) is None}
     groups = {
@@ -44,8 +45,7 @@ def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
 def slo_text(config: StudyConfig) -> str:
     if config.slo is None:
         return ""
-    limits = {name: getattr(config.slo, name) for name in ("ttft", "tpot", "e2e")}
-    shown = [f"{name.upper()} ≤ {1000 * limit:g} ms" for name, limit in limits.items() if limit]
+    shown = [f"{name.upper()} ≤ {1000 * limit:g} ms" for name, limit in config.slo.limits.items()]
     return f"{listing(shown)} for {100 * config.slo.attainment:g}% of requests"
 
 
@@ -63,7 +63,7 @@ def load_text(run: BenchmarkRun) -> str:
 
 
 def _workers(stored: StoredRun) -> Iterator[tuple[str, str]]:
-    pretend = "" if stored.state.engine == "vllm" else f"{stored.state.engine} "
+    pretend = "" if stored.state.capabilities.measures else f"{stored.state.engine} "
     for name, machine in stored.state.machines.items():
         parts = [count(machine.physical_cores, "physical core")] if machine.physical_cores else []
         if machine.gpus:

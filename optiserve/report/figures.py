@@ -208,8 +208,8 @@ def time_spent(run: Run) -> go.Figure:
 
 def _figure(run: Run, x: str, y: str) -> go.Figure:
     """A figure that is saved or pasted alone still says which engine made it."""
-    engine = run.stored.state.engine
-    x = x if engine == "vllm" else f"{x} ({engine})".lstrip()
+    state = run.stored.state
+    x = x if state.capabilities.measures else f"{x} ({state.engine})".lstrip()
     axis = {
         "automargin": True,
         "zeroline": False,

@@ -13,6 +13,7 @@ from optiserve.report import facts, figures, headline, tables, wording
 from optiserve.report.comparison import compare
 from optiserve.report.diagnosis import diagnose
 from optiserve.report.export import launch_command
+from optiserve.report.notices import describe
 from optiserve.report.run import Run
 from optiserve.store.files import replace_file
 from optiserve.store.stored import StoredRun
@@ -47,7 +48,7 @@ def render_report(stored: StoredRun) -> str:
     return environment.get_template("report.html.j2").render(
         state=state,
         config=config,
-        verdict=state.verdict,
+        verdict=state.verdict and state.verdict.worded(describe),
         stored=stored,
         slo=facts.slo_text(config),
         loads=[facts.load_text(run) for run in config.benchmark.runs if run.workload],

@@ -87,7 +87,7 @@ def slack_limits(stored: StoredRun, side: Side) -> dict[str, str]:
     if (cache := max(each.cache_peak for each in pressures)) < 0.5:
         for flag in ("gpu-memory-utilization", "kv-cache-memory-bytes"):
             slack[flag] = f"the KV cache was never more than {cache:.0%} full"
-    budget = (stored.state.effective | side.settings).get("max-num-batched-tokens")
+    budget = {**stored.state.effective, **side.settings}.get("max-num-batched-tokens")
     if streams and is_number(budget) and not any(each.dataset for each in closed):
         tokens = streams * max(each.prompt_tokens or 0 for each in closed)
         if tokens < budget:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from optiserve.config.study import StudyConfig
 from optiserve.records.run import RunStatus
 from optiserve.records.trial import Repeat, TrialResult
-from optiserve.records.verdict import Verdict
+from optiserve.records.verdict import WordedVerdict
+from optiserve.report.notices import describe
 from optiserve.scoring.metrics import measured, met
 from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun, read_run
@@ -45,9 +46,9 @@ class Run:
         return self.stored.state.status
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> WordedVerdict:
         """Until the study has decided, its outcome is `no_result`, as in `result.json`."""
-        return self.stored.state.shown_verdict
+        return self.stored.state.shown_verdict.worded(describe)
 
     @cached_property
     def trials(self) -> "pd.DataFrame":

@@ -9,6 +9,7 @@ from optiserve.records.candidate import FlagValue
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import Comparison, Side, mean
+from optiserve.report.notices import describe
 from optiserve.report.pressure import pressure_on
 from optiserve.report.wording import count, duration, number, setting
 from optiserve.scoring.drift import drift
@@ -233,4 +234,4 @@ def _setting(stored: StoredRun, result: TrialResult, name: str) -> Cell:
 
 def _reason(result: TrialResult) -> Cell:
     reasons = [str(result.failure)] if result.failure else []
-    return Cell(" ".join([*reasons, *result.warnings]), style="reason")
+    return Cell(" ".join([*reasons, *map(describe, result.warnings)]), style="reason")

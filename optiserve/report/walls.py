@@ -112,7 +112,7 @@ def _evidence(pressure: Pressure, ridge: float | None, missed: str | None) -> st
 
 
 def _more_cache(stored: StoredRun, side: Side) -> str:
-    settings = stored.state.effective | side.settings
+    settings = {**stored.state.effective, **side.settings}
     fraction = settings.get("gpu-memory-utilization")
     ways = []
     if settings.get("kv-cache-memory-bytes") or settings.get("num-gpu-blocks-override"):

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from optiserve.config.benchmark import Workload
 from optiserve.config.study import Slo
 from optiserve.records.measurement import Backlog, Measurement
+from optiserve.records.notices import (
+    Notice,
+    TrialWarning,
+)
 from optiserve.records.request import LoadLevel
 from optiserve.scoring.load_curve import Estimate, estimate_capacity, idle_latencies, probe_noise
-from optiserve.scoring.probe import Reading, read_probe, steady
-
-__all__ = ["LoadSearch", "Probe", "steady"]
+from optiserve.scoring.probe import Reading, read_probe
 
 MOST_PROBES = 9
 MOST_BACK_OFFS = 3
@@ -126,13 +128,13 @@ class LoadSearch:
         elif name == "errors":
             cause = f"{share} failed"
         else:
-            limit = 1000 * getattr(self._slo, name)
+            limit = 1000 * self._slo.limits[name]
             reached = f"p{100 * self._slo.attainment:g} was {lightest.strain[name] * limit:.4g} ms"
             cause = f"{share} missed slo.{name} of {limit:g} ms ({reached})"
         return f"no load meets the SLO: even at {lightest.rate:.3g} requests/s, {cause}"
 
     @property
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Notice]:
         """What makes the result less than the server's capacity, or less sure."""
         if self._estimate is None or not self._held():
             return []
@@ -140,17 +142,12 @@ class LoadSearch:
             requests = self._size(self._estimate.rate)
             if requests >= self._fewest:
                 return []
-            return [
-                f"The budget leaves time for {requests} requests a load, which place the capacity "
-                f"to about {probe_noise(requests):.0%}. Raise it in a new run for a sharper figure."
-            ]
+            return [TrialWarning.SHORT_LOADS(requests=requests, noise=probe_noise(requests))]
         in_flight = self._estimate.rate * self._latency(self._estimate.rate)
         if self._workload.requests >= 5 * in_flight:
             return []
         return [
-            f"workload.requests ({self._workload.requests}) is too few to show a steady state "
-            f"above {self._estimate.rate:.3g} requests/s, so the capacity may be higher. "
-            "Raise it, or leave it out."
+            TrialWarning.FEW_REQUESTS(requests=self._workload.requests, rate=self._estimate.rate)
         ]
 
     def _first(self) -> Probe:

@@ -13,20 +13,19 @@ from optiserve.records.request import LoadLevel, Request
 _WINDOW_SLACK = 1e-4
 
 
-def limits_missed(request: Request, slo: Slo | None) -> list[str]:
-    """The limits that it is past. Limits are inclusive, and a one-token reply has no TPOT."""
-    if slo is None:
-        return []
-    missed = []
-    # With no first token, it has waited for one all of its life.
+def slo_ratios(request: Request, slo: Slo) -> dict[str, float]:
+    """Return a request's latencies as multiples of their limits. This is the one SLO check.
+
+    With no first token, it has waited for one all of its life. A one-token reply has no TPOT.
+    """
     ttft = request.latency if request.ttft is None else request.ttft
-    if slo.ttft is not None and ttft > slo.ttft:
-        missed.append("ttft")
-    if slo.tpot is not None and (request.tpot or 0.0) > slo.tpot:
-        missed.append("tpot")
-    if slo.e2e is not None and request.latency > slo.e2e:
-        missed.append("e2e")
-    return missed
+    seen = {"ttft": ttft, "tpot": request.tpot or 0.0, "e2e": request.latency}
+    return {name: seen[name] / limit for name, limit in slo.limits.items()}
+
+
+def limits_missed(request: Request, slo: Slo | None) -> list[str]:
+    """Return the limits that a request is past. A latency that equals its limit meets it."""
+    return [name for name, ratio in slo_ratios(request, slo).items() if ratio > 1] if slo else []
 
 
 def met(request: Request, slo: Slo | None) -> bool:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from optiserve.config.benchmark import Workload
 from optiserve.config.study import Slo
 from optiserve.records.request import LoadLevel, Request
+from optiserve.scoring.metrics import slo_ratios
 
 Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
@@ -72,7 +73,8 @@ def read_probe(
     ends = np.array([request.end for request in requests])
     ok = np.array([request.status == "ok" for request in requests], dtype=bool)
     failed = np.array([request.status == "error" for request in requests], dtype=bool)
-    ratios = _ratios(requests, slo)
+    by_request = [slo_ratios(request, slo) for request in requests]
+    ratios = {name: np.array([each[name] for each in by_request]) for name in slo.limits}
     missed = failed | np.any([ratio > 1 for ratio in ratios.values()], axis=0)
 
     latency = _median_latency(requests)
@@ -118,19 +120,6 @@ def read_probe(
         alone=(int((alone & missed).sum()), int(alone.sum())),
         holds=stable and attainment >= slo.attainment,
     )
-
-
-def _ratios(requests: list[Request], slo: Slo) -> dict[str, Floats]:
-    """Each request's latencies over their limits. One that was cut off counts what it waited."""
-    ratios = {}
-    if slo.ttft is not None:
-        waits = [r.latency if r.ttft is None else r.ttft for r in requests]
-        ratios["ttft"] = np.array(waits) / slo.ttft
-    if slo.tpot is not None:
-        ratios["tpot"] = np.array([r.tpot or 0.0 for r in requests]) / slo.tpot
-    if slo.e2e is not None:
-        ratios["e2e"] = np.array([r.latency for r in requests]) / slo.e2e
-    return ratios
 
 
 def _median_latency(requests: list[Request]) -> float | None:

@@ -5,6 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from optiserve.config.study import StudyConfig
+from optiserve.flags.equality import changed
+from optiserve.flags.lossy import lossy_changes
+from optiserve.records.candidate import Candidate
 from optiserve.records.measurement import Completion
 from optiserve.records.trial import TrialResult
 
@@ -26,6 +30,15 @@ class Agreement:
 class OutputCheck:
     passed: bool
     evidence: str
+
+
+def lossy_differences(config: StudyConfig, candidate: Candidate) -> list[str]:
+    """Return the flags and variables that may make a candidate's output unlike the baseline's."""
+    if not config.engine.capabilities.has_model:
+        return []
+    launch = config.launch(candidate)
+    # Variables choose kernels among other things, and nothing is known of any of them.
+    return lossy_changes(config.server, launch.settings) + changed(config.env, launch.env)
 
 
 def agreement(reference: Sequence[Completion], other: Sequence[Completion]) -> Agreement:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from optiserve.config.study import StudyConfig
-from optiserve.records.phrases import CUT_SHORT, STOPPED_EARLY
-from optiserve.records.request import LoadLevel, Request
+from optiserve.records.request import CUT_SHORT, STOPPED_EARLY, LoadLevel, Request
 
 _LONGEST_CAUSE = 500
 _PLAIN_ROUTE = "set the run's request_format to /v1/completions"

@@ -7,13 +7,15 @@ from statistics import fmean
 
 from optiserve.config.study import StudyConfig
 from optiserve.records.failure import FailureKind
-from optiserve.records.phrases import ACCURACY_UNTESTED
+from optiserve.records.notices import (
+    VerdictNote,
+)
 from optiserve.records.trial import TrialResult
 from optiserve.records.verdict import Verdict
 from optiserve.scoring.drift import drift_in_planned_rounds, find_drift
 from optiserve.scoring.figures import unit
 from optiserve.scoring.gain import Gain, gains
-from optiserve.scoring.quality import check_output
+from optiserve.scoring.quality import check_output, lossy_differences
 
 SMALLEST_GAIN = 0.01
 """Less than this is not worth a changed deployment, however sure it is."""
@@ -27,52 +29,36 @@ def best_of(config: StudyConfig, results: Sequence[TrialResult]) -> TrialResult 
 
 
 def decide(
-    config: StudyConfig,
-    searched: Sequence[TrialResult],
-    reruns: Sequence[TrialResult],
-    lossy: Mapping[int, Sequence[str]],
+    config: StudyConfig, searched: Sequence[TrialResult], reruns: Sequence[TrialResult]
 ) -> Verdict:
-    """The verdict. Search scores only name a trial when there are no reruns; they prove nothing.
+    """Return the verdict on a search, whose results include the baseline's, and its reruns.
 
-    `searched` includes the baseline. `lossy` gives, by trial number, the settings in which a
-    trial differs from the baseline and which are not known to leave the output alone.
+    Scores of the search only name a trial when there are no reruns, and then prove nothing.
     """
+    lossy = {result.number: lossy_differences(config, result.candidate) for result in searched}
     reruns = [rerun for rerun in reruns if not rerun.out_of_time]
     if any(not rerun.trial.is_baseline for rerun in reruns):
         verdict = _from_reruns(config, searched, reruns, lossy)
     else:
         verdict = _from_search(config, searched)
 
-    notes = list(verdict.notes)
-    winner = verdict.winner
-    if winner is not None and lossy.get(winner):
-        check = check_output(_baseline_launches(reruns), _launches(reruns, winner))
-        changed = ", ".join(lossy[winner])
-        remedy = "Set quality.prompts or quality.command to check it."
-        if config.quality.prompts or config.quality.command:
-            remedy = (
-                "The check is made in a finalist's reruns on vLLM, "
-                "and quality.prompts needs a baseline that is rerun too."
-            )
-        notes.append(
-            f"Trial {winner} changes {changed} and passed the output check: {check.evidence}."
-            if check
-            else f"{ACCURACY_UNTESTED}, and trial {winner} changes {changed}. {remedy}"
-        )
+    notices, winner = list(verdict.notices), verdict.winner
+    if winner is not None and (changes := lossy.get(winner)):
+        facts = {"trial": winner, "changes": changes}
+        if check := check_output(_baseline_launches(reruns), _launches(reruns, winner)):
+            notices.append(VerdictNote.OUTPUT_CHECK_PASSED(**facts, evidence=check.evidence))
+        elif config.quality.prompts or config.quality.command:
+            notices.append(VerdictNote.OUTPUT_CHECK_MISSED(**facts))
+        else:
+            notices.append(VerdictNote.ACCURACY_UNTESTED(**facts))
     drifts = find_drift(searched, reruns, config.analysis.drift_threshold)
     if drifts := drifts or drift_in_planned_rounds(config, searched, reruns):
-        notes.append(
-            f"Drift: {'; '.join(drifts)}. Look for other load on the machine, "
-            "or measure more requests a repeat."
-        )
+        notices.append(VerdictNote.DRIFT(drifts="; ".join(drifts)))
     if _baseline_serves_all(config, searched):
-        notes.append(
-            "The baseline already serves all of the offered rate inside the SLO, so no setting "
-            "can raise goodput. Use `load: capacity` to compare how much each can carry."
-        )
-    if config.engine.kind != "vllm":
-        notes.append(f"These figures come from the {config.engine.kind} engine, not from a server.")
-    return replace(verdict, notes=notes)
+        notices.append(VerdictNote.BASELINE_SERVES_ALL())
+    if not config.engine.capabilities.measures:
+        notices.append(VerdictNote.NOT_MEASURED(engine=config.engine.kind))
+    return replace(verdict, notices=notices)
 
 
 def _from_search(config: StudyConfig, searched: Sequence[TrialResult]) -> Verdict:
@@ -102,11 +88,11 @@ def _from_reruns(
     control = _baseline_launches(reruns)
     numbers = list(dict.fromkeys(r.number for r in reruns if not r.trial.is_baseline))
     held: dict[int, list[float]] = {}
-    notes = []
+    notices = []
     for number in numbers:
         launches = _launches(reruns, number)
         if objection := _objection(launches, control if lossy.get(number) else None):
-            notes.append(f"Trial {number} cannot win: {objection}.")
+            notices.append(VerdictNote.CANNOT_WIN(trial=number, objection=objection))
         else:
             held[number] = _scores(launches)
 
@@ -128,8 +114,11 @@ def _from_reruns(
             )
             verdict = Verdict("inconclusive", best.finalist, summary, best.estimate, best.interval)
     if _scores(control):
-        notes += [f"Left out: {r.trial}, {r.failure}." for r in control if r.failure]
-    return replace(verdict, notes=notes)
+        left_out = VerdictNote.BASELINE_LEFT_OUT
+        notices += [
+            left_out(round=r.trial.round, failure=str(r.failure)) for r in control if r.failure
+        ]
+    return replace(verdict, notices=notices)
 
 
 def _objection(
@@ -223,7 +212,7 @@ def _why_nothing(searched: Sequence[TrialResult]) -> str:
 
 def _baseline_serves_all(config: StudyConfig, searched: Sequence[TrialResult]) -> bool:
     baseline = next((r for r in searched if r.trial.is_baseline and r.state == "complete"), None)
-    if baseline is None or baseline.capacity or config.slo is None:
+    if baseline is None or config.benchmark.searches_load or config.slo is None:
         return False
     # A latency, or goodput for each GPU or watt, can still improve at a rate that is served whole.
     if unit(config.objectives[0]) not in ("req/s", "tok/s"):

@@ -17,11 +17,6 @@ _LISTED = 4096
 _SHORTLIST = 10
 
 
-def same_value(a: FlagValue, b: FlagValue) -> bool:
-    """Equality under which 1 is 1.0 but not `true`."""
-    return a == b and isinstance(a, bool) == isinstance(b, bool)
-
-
 class Axis:
     """Maps between a setting's values, their indices and the coordinates that models use.
 

@@ -2,14 +2,36 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
+from optiserve.config.study import StudyConfig
 from optiserve.scoring.noise import Noise
 from optiserve.search.history import History, utility
 
 _DOUBT = 0.5
 """Standard errors by which a trial may trail the bar and still be measured again."""
+
+
+@dataclass(frozen=True)
+class EarlyStop:
+    """The decision to give a trial no more repeats."""
+
+    lost: str | None = None
+    """Why the trial is pruned. Without a reason, it is ranked on the repeats that it has."""
+
+
+def trails_baseline(config: StudyConfig, scores: Sequence[float], baseline: float | None) -> bool:
+    """Return whether `adaptive_repeats` stops a trial: a race against a share of the baseline."""
+    benchmark, mean = config.benchmark, fmean(scores)
+    if benchmark.adaptive_repeats is None or len(scores) < benchmark.min_repeats:
+        return False
+    if not baseline or mean <= 0:
+        return False
+    relative = mean / baseline if config.objectives[0].maximize else baseline / mean
+    return relative < benchmark.adaptive_repeats.minimum_relative_score
 
 
 def lost_race(

@@ -1,18 +1,21 @@
 """The search as the study loop sees it: ask for a trial, tell its result."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 
 import numpy as np
 import optuna
 
 from optiserve.config.study import StudyConfig
+from optiserve.flags.equality import settings_key
 from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.failure import Failure, FailureKind
+from optiserve.records.notices import Notice, StopReason
 from optiserve.records.screen import Screen
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.search import racing
+from optiserve.search.budget import trials_affordable
 from optiserve.search.finalists import rank_finalists
 from optiserve.search.history import History, Observation
 from optiserve.search.ledger import Ledger
@@ -29,8 +32,6 @@ _MOST_EXAMINED = 20_000
 _MOST_REFUSALS_SHOWN = 2
 """For each `ask` of a sampler, which may pass over thousands."""
 _MOST_GRID_REFUSALS_SHOWN = 200
-_SEARCH_SHARE = 0.7
-"""Roughly what the finalists leave of a budget."""
 
 
 class Search:
@@ -56,7 +57,7 @@ class Search:
         self._screen = screen
         self._space = Space(config, rows)
         self._seed = np.random.SeedSequence(_unsigned(config.experiment.seed)).entropy
-        settings, env = self._effective(Candidate()), config.environment(Candidate())
+        settings, env = self._effective(Candidate()), config.env
         self._history = History(
             [objective.maximize for objective in config.objectives],
             origin=self._space.locate(settings, env),
@@ -71,7 +72,7 @@ class Search:
         self._last_refusal: str | None = None
         self._launches = 0
         """The trials that count against `optimization.trials`, running ones included."""
-        self.stop_reason: str | None = None
+        self.stop_reason: Notice | None = None
         """Why no worker will get another trial; None while one may."""
 
     @property
@@ -181,17 +182,21 @@ class Search:
         refused, self._refused = self._refused, []
         return refused
 
-    def lost_race(self, trial: Trial, scores: Sequence[float], neighbours: int) -> str | None:
-        """Why the trial should get no more repeats; None to go on."""
+    def race(
+        self, trial: Trial, scores: Sequence[float], neighbours: int
+    ) -> racing.EarlyStop | None:
+        """Decide, from its scores so far, whether a trial of the search gets no more repeats."""
         config = self._config
-        raced = config.benchmark.racing and len(config.objectives) == 1
-        if not raced or trial.is_baseline or trial.round is not None:
+        if trial.is_baseline or trial.round is not None:
             return None
-        validation = config.analysis.finalist_validation
-        top_k = validation.top_k if validation else 1
-        return racing.lost_race(
-            self._history, scores, neighbours, top_k, lambda: self._rise(trial, scores)
-        )
+        if config.benchmark.racing and len(config.objectives) == 1:
+            validation = config.analysis.finalist_validation
+            top_k = validation.top_k if validation else 1
+            rise = partial(self._rise, trial, scores)
+            if lost := racing.lost_race(self._history, scores, neighbours, top_k, rise):
+                return racing.EarlyStop(lost)
+        baseline = next((r.score for r in self._results.values() if r.trial.is_baseline), None)
+        return racing.EarlyStop() if racing.trails_baseline(config, scores, baseline) else None
 
     def finalists(self, top_k: int) -> list[TrialResult]:
         """The best tuned trials, best first; with several objectives, from the front."""
@@ -218,11 +223,8 @@ class Search:
         left: float = self._space.size - len(self._history.taken)
         if (planned := self.planned) is not None:
             left = planned - self._launches
-        budget = self._config.optimization.budget
-        now = max((r.started + r.seconds for r in self._results.values()), default=0.0)
-        if budget is not None and now > 0:
-            left = min(left, self._launches * (_SEARCH_SHARE * budget / now - 1))
-        return max(left, 0)
+        affordable = trials_affordable(self._config, self._results.values(), self._launches)
+        return max(min(left, affordable), 0)
 
     def _fresh_points(self) -> Iterator[Point]:
         if not self._space.size:
@@ -241,23 +243,26 @@ class Search:
             np.random.SeedSequence(self._seed, spawn_key=(self._ledger.count,))
         )
 
-    def _reason_to_stop(self) -> str | None:
+    def _reason_to_stop(self) -> Notice | None:
         trials = self._config.optimization.trials
         if trials is not None and self._launches >= trials:
-            return "the one trial was used" if trials == 1 else f"all {trials} trials were used"
+            return StopReason.TRIAL_USED() if trials == 1 else StopReason.TRIALS_USED(trials=trials)
         if self._config.benchmark.racing and isinstance(self._sampler, AutoSampler):
             return self._sampler.reason_to_stop(self._history, trials)
         return None
 
-    def _nothing_left(self, gave_up: bool) -> str:
+    def _nothing_left(self, gave_up: bool) -> Notice:
         if not self._space.size:
-            return "there is nothing to tune"
+            return StopReason.SPACE_EMPTY()
+        if gave_up and self._last_refusal:
+            return StopReason.NOTHING_LAUNCHABLE(
+                examined=_MOST_EXAMINED, refusal=self._last_refusal
+            )
         if gave_up:
-            cause = self._last_refusal or "each repeats a server that was already measured"
-            return f"none of {_MOST_EXAMINED:,} further candidates could be launched: {cause}"
+            return StopReason.NOTHING_NEW(examined=_MOST_EXAMINED)
         if isinstance(self._sampler, OneAtATimeSampler):
-            return "every setting was swept"
-        return "every candidate in the space was tried"
+            return StopReason.SWEEP_DONE()
+        return StopReason.SPACE_EXHAUSTED()
 
     def _enter(self, trial: Trial, *, launched: bool) -> None:
         if trial.is_baseline:
@@ -278,18 +283,15 @@ class Search:
         return None if trial.is_baseline else self._space.point(trial.candidate)
 
     def _effective(self, candidate: Candidate) -> dict[str, FlagValue]:
-        settings = self._config.settings(candidate)
+        settings = self._config.launch(candidate).settings
         if self._screen is not None:
             settings = {**settings, **self._screen.effective(candidate)}
         return {name: value for name, value in settings.items() if value is not None}
 
-    def _server(self, candidate: Candidate) -> str:
-        """What a launch would amount to, as a key under which 1 and 1.0 are the same."""
-        settings = {
-            name: int(value) if isinstance(value, float) and value.is_integer() else value
-            for name, value in self._effective(candidate).items()
-        }
-        return json.dumps([settings, self._config.environment(candidate)], sort_keys=True)
+    def _server(self, candidate: Candidate) -> tuple[str, str]:
+        """Return a key that is equal for candidates whose servers would be the same."""
+        env = self._config.launch(candidate).env
+        return settings_key(self._effective(candidate)), settings_key(env)
 
 
 def uses_a_trial(result: TrialResult) -> bool:

@@ -9,8 +9,9 @@ from typing import TypeAlias
 import numpy as np
 
 from optiserve.config.study import StudyConfig
+from optiserve.flags.equality import same_value
 from optiserve.records.candidate import Candidate, FlagValue, Settings
-from optiserve.search.axis import INACTIVE, Axis, same_value
+from optiserve.search.axis import INACTIVE, Axis
 
 Point: TypeAlias = tuple[int, ...]
 """A candidate as one index for each axis."""

@@ -7,6 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from optiserve.records.errors import InputError
+from optiserve.records.notices import (
+    Notice,
+    StudyNotice,
+)
 from optiserve.store.files import DamagedFile, writing
 from optiserve.store.latest import new_stamp, runs_in
 from optiserve.store.layout import Layout
@@ -53,9 +57,11 @@ def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> list[s
     return [name for name, value in current.items() if stored.get(name, value) != value]
 
 
-def find_newest(study_folder: Path, identity: Mapping[str, str]) -> tuple[Layout | None, list[str]]:
+def find_newest(
+    study_folder: Path, identity: Mapping[str, str]
+) -> tuple[Layout | None, list[Notice]]:
     """The newest run with this identity, and notices of unfinished runs passed over."""
-    notices: list[str] = []
+    notices: list[Notice] = []
     for age, folder in enumerate(runs_in(study_folder)):
         layout = Layout(folder.resolve())
         try:
@@ -69,12 +75,5 @@ def find_newest(study_folder: Path, identity: Mapping[str, str]) -> tuple[Layout
         if not changed:
             return layout, notices
         if age == 0 and state.verdict is None:
-            notices.append(not_continued(layout, changed))
+            notices.append(StudyNotice.NOT_CONTINUED(folder=layout.folder, changes=changed))
     return None, notices
-
-
-def not_continued(layout: Layout, changed: list[str]) -> str:
-    return (
-        f"The unfinished run {layout.folder} is left as it is, and a new one starts: "
-        f"it differs in {', '.join(changed)}."
-    )

@@ -3,14 +3,14 @@
 import gzip
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
-from pydantic_core import to_json
+from pydantic import TypeAdapter
+from pydantic_core import from_json, to_json
 
 from optiserve.records.errors import InputError, OptiserveError
 
@@ -70,15 +70,17 @@ def write_record(path: Path, record: object) -> None:
         replace_file(path, to_json(record, indent=1))
 
 
-def read_record(path: Path, kind: type[T]) -> T:
+def read_record(path: Path, kind: type[T], upgrade: Callable[[Any], None] | None = None) -> T:
+    """Read what `write_record` wrote. `upgrade` may first change its data to today's format."""
     try:
         content = path.read_bytes()
-        record: T = _adapter(kind).validate_json(  # type: ignore[arg-type]
-            gzip.decompress(content) if path.suffix == ".gz" else content
-        )
+        data = from_json(gzip.decompress(content) if path.suffix == ".gz" else content)
+        if upgrade is not None:
+            upgrade(data)
+        record: T = _adapter(kind).validate_python(data)  # type: ignore[arg-type]
     except OSError as error:
         raise DamagedFile(path, error.strerror or str(error)) from error
-    except (ValidationError, EOFError, zlib.error) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, EOFError, zlib.error) as error:
         raise DamagedFile(path, "it is cut short or damaged") from error
     return record
 

@@ -10,9 +10,11 @@ from typing import Any
 import optuna
 
 from optiserve.records.events import LogText
-from optiserve.records.measurement import Measurement
+from optiserve.records.notices import (
+    Describe,
+)
 from optiserve.records.run import RunState
-from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.records.trial import SentLoad, Trial, TrialResult
 from optiserve.records.verdict import Verdict
 from optiserve.store.database import attach_logs
 from optiserve.store.files import replace_file, write_record, writing
@@ -27,16 +29,16 @@ from optiserve.store.tables import results_csv
 class RunFolder(MemoryRun):
     """A trial is finished once its `trial.json` exists, and that is written before all else."""
 
-    def __init__(self, layout: Layout, state: RunState) -> None:
-        super().__init__(state)
+    def __init__(self, layout: Layout, state: RunState, describe: Describe) -> None:
+        super().__init__(state, describe)
         self.layout = layout
         self.study: optuna.Study | None = None
         """Once set, it is given each trial's logs and the verdict."""
 
     @classmethod
-    def reopen(cls, stored: StoredRun) -> "RunFolder":
+    def reopen(cls, stored: StoredRun, describe: Describe) -> "RunFolder":
         """Raises `DamagedFile` for a trial that can neither be read nor measured again."""
-        run = cls(stored.layout, stored.state)
+        run = cls(stored.layout, stored.state, describe)
         for damage in stored.damaged:
             if not isinstance(damage, MissingTrial) or damage.trial is None:
                 raise damage
@@ -51,7 +53,9 @@ class RunFolder(MemoryRun):
         finished = [result.trial for result in (*self.searched, *self.reruns)]
         super().update(**changes, finished=[*finished, *self.missing])
         write_record(self.layout.state, self.state)
-        replace_file(self.layout.result, result_json(self.state, self.searched, self.reruns))
+        replace_file(
+            self.layout.result, result_json(self.state, self.searched, self.reruns, self.describe)
+        )
         if self.state.status != "running":
             results = [*sorted(self.searched, key=lambda result: result.number), *self.reruns]
             replace_file(self.layout.table, results_csv(results, self.state.engine))
@@ -87,8 +91,8 @@ class RunFolder(MemoryRun):
         with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
             file.write(lines)
 
-    def keep(self, trial: Trial, repeat: Repeat, measurement: Measurement) -> None:
-        folder = self.layout.repeat(trial, len(self.searched), repeat)
+    def keep(self, trial: Trial, load: SentLoad) -> None:
+        folder, measurement = self.layout.repeat(trial, len(self.searched), load), load.measurement
         write_record(folder / REQUESTS_FILE, measurement.levels)
         for name, text in measurement.files.items():
             replace_file(folder / Path(name).name, text, durable=False)
@@ -105,7 +109,7 @@ class RunFolder(MemoryRun):
         """A verdict with a report beside it marks a run as finished, so an earlier report goes."""
         if self.study is not None:
             self.study.set_user_attr("verdict", verdict.summary)
-            self.study.set_user_attr("verdict_details", asdict(verdict))
+            self.study.set_user_attr("verdict_details", asdict(verdict.worded(self.describe)))
         with writing(self.layout.report):
             self.layout.report.unlink(missing_ok=True)
 
@@ -113,13 +117,13 @@ class RunFolder(MemoryRun):
         return self.layout.trial(trial, len(self.searched))
 
 
-def rebuild_summaries(stored: StoredRun) -> None:
+def rebuild_summaries(stored: StoredRun, describe: Describe) -> None:
     """Write the files that a driver that was killed, or met a full disk, has left out of date."""
     layout, state = stored.layout, stored.state
     replace_file(layout.table, results_csv([*stored.searched, *stored.reruns], state.engine))
     # In a run of an earlier release, the old summary is the only record of a deleted trial.
     if lacks_report(layout, state) and not stored.damaged:
-        replace_file(layout.result, result_json(state, stored.searched, stored.reruns))
+        replace_file(layout.result, result_json(state, stored.searched, stored.reruns, describe))
 
 
 def lacks_report(layout: Layout, state: RunState) -> bool:

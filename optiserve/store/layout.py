@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from optiserve.records.trial import Repeat, Trial
+from optiserve.records.trial import Repeat, SentLoad, Trial
 
 TRIAL_FILE = "trial.json"
 REQUESTS_FILE = "requests.json.gz"
@@ -68,6 +68,6 @@ class Layout:
             return self.searched(trial.number)
         return self.finalists(searched) / f"round-{trial.round}" / f"{trial.number:04d}"
 
-    def repeat(self, trial: Trial, searched: int, repeat: Repeat) -> Path:
+    def repeat(self, trial: Trial, searched: int, repeat: Repeat | SentLoad) -> Path:
         """Named by seed too, so that it is found whatever the repeat later counts as."""
         return self.trial(trial, searched) / "benchmarks" / repeat.run / f"seed-{repeat.seed}"

@@ -5,16 +5,19 @@ from typing import Any
 
 from optiserve.config.study import StudyConfig
 from optiserve.records.events import LogText
-from optiserve.records.measurement import Measurement
+from optiserve.records.notices import (
+    Describe,
+)
 from optiserve.records.run import RunState
-from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.records.trial import SentLoad, Trial, TrialResult
 
 
 class MemoryRun:
     """Keeps results and writes nothing, for replays. `RunFolder` adds the files."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, describe: Describe) -> None:
         self.state = state
+        self.describe = describe
         self.searched: list[TrialResult] = []
         """The baseline and the search's trials, in the order in which they ended."""
         self.reruns: list[TrialResult] = []
@@ -22,9 +25,9 @@ class MemoryRun:
         """Trials and reruns that had finished but were deleted, until they are measured again."""
 
     @classmethod
-    def of(cls, config: StudyConfig, seed: int) -> "MemoryRun":
+    def of(cls, config: StudyConfig, seed: int, describe: Describe) -> "MemoryRun":
         objective = config.objectives[0].label
-        return cls(RunState(config.experiment.name, config.engine.kind, objective, seed))
+        return cls(RunState(config.experiment.name, config.engine.kind, objective, seed), describe)
 
     def update(self, **changes: Any) -> None:
         """Change fields of `state`."""
@@ -50,8 +53,8 @@ class MemoryRun:
     def log(self, trial: Trial, text: LogText) -> None:
         """Its server or load generator printed something."""
 
-    def keep(self, trial: Trial, repeat: Repeat, measurement: Measurement) -> None:
-        """One of its measurements ended."""
+    def keep(self, trial: Trial, load: SentLoad) -> None:
+        """One of its loads ended."""
 
 
 def _same_launch(one: Trial, other: Trial) -> bool:

@@ -7,10 +7,16 @@ from typing import Any
 from pydantic_core import to_json
 
 from optiserve.records.candidate import Candidate, FlagValue
+from optiserve.records.notices import (
+    Describe,
+)
 from optiserve.records.run import RunState
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.store.files import DamagedFile, read_record
 from optiserve.store.layout import Layout
+
+RESULT_VERSION = 1
+"""The version of this summary's fields, which is apart from that of the run's own records."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,14 @@ class _Listing:
 
 
 def result_json(
-    state: RunState, searched: Sequence[TrialResult], reruns: Sequence[TrialResult]
+    state: RunState,
+    searched: Sequence[TrialResult],
+    reruns: Sequence[TrialResult],
+    describe: Describe,
 ) -> bytes:
     by_number = sorted(searched, key=lambda result: result.number)
     summary = {
-        "format_version": state.format_version,
+        "format_version": RESULT_VERSION,
         "name": state.name,
         "status": state.status,
         "engine": state.engine,
@@ -41,11 +50,13 @@ def result_json(
         "versions": state.versions,
         "started_at": state.started_at,
         "seconds": state.seconds,
-        "stop_reason": state.search_end.reason if state.search_end else None,
-        "baseline": next((_entry(r) for r in by_number if r.trial.is_baseline), None),
-        "trials": [_entry(result) for result in by_number if not result.trial.is_baseline],
-        "finalists": [_entry(result) for result in reruns],
-        "verdict": asdict(state.shown_verdict),
+        "stop_reason": describe(state.search_end.reason) if state.search_end else None,
+        "baseline": next((_entry(r, describe) for r in by_number if r.trial.is_baseline), None),
+        "trials": [
+            _entry(result, describe) for result in by_number if not result.trial.is_baseline
+        ],
+        "finalists": [_entry(result, describe) for result in reruns],
+        "verdict": asdict(state.shown_verdict.worded(describe)),
     }
     return to_json(summary, indent=1, inf_nan_mode="null")
 
@@ -60,7 +71,7 @@ def trials_in_result(layout: Layout) -> list[Trial] | None:
     return [Trial(each.number, Candidate(each.params, each.env), each.round) for each in entries]
 
 
-def _entry(result: TrialResult) -> dict[str, Any]:
+def _entry(result: TrialResult, describe: Describe) -> dict[str, Any]:
     return {
         "number": result.number,
         "round": result.trial.round,
@@ -78,5 +89,5 @@ def _entry(result: TrialResult) -> dict[str, Any]:
         "predicted_kv_cache_tokens": result.predicted_kv_tokens,
         "started": result.started,
         "seconds": result.seconds,
-        "warnings": result.warnings,
+        "warnings": [describe(warning) for warning in result.warnings],
     }

@@ -10,12 +10,14 @@ from optiserve.config.dump import load_stored
 from optiserve.config.study import StudyConfig
 from optiserve.flags.help import FlagHelp
 from optiserve.records.errors import InputError
+from optiserve.records.measurement import Measurement
 from optiserve.records.request import LoadLevel
 from optiserve.records.run import FORMAT_VERSION, RunState
-from optiserve.records.trial import Repeat, TrialResult
+from optiserve.records.trial import Evidence, Repeat, SentLoad, TrialResult
 from optiserve.store.files import DamagedFile, read_record
 from optiserve.store.latest import LATEST, latest_run
 from optiserve.store.layout import REQUESTS_FILE, TRIAL_FILE, Layout
+from optiserve.store.migration import upgrade_state, upgrade_trial
 from optiserve.store.missing import ExpectedTrials, MissingTrial
 
 
@@ -60,6 +62,18 @@ class StoredRun:
         folder = self.layout.repeat(result.trial, self.search_length, repeat)
         return read_record(folder / REQUESTS_FILE, list[LoadLevel])
 
+    def evidence(self, result: TrialResult) -> Evidence:
+        """Return what a launch did. Raises `DamagedFile` if its requests cannot be read."""
+        loads = []
+        for repeat in result.repeats:
+            levels = self.levels(result, repeat)
+            seen = Measurement(levels, repeat.seconds, repeat.counters, repeat.gpu)
+            loads.append(
+                SentLoad(repeat.run, repeat.kind, repeat.index, repeat.seed, seen, repeat.holds)
+            )
+        ended = result.failure if result.failure and not result.failure.kind.is_judgement else None
+        return Evidence(**result.launch_facts(failure=ended), loads=loads)
+
 
 def with_seed(config: StudyConfig, seed: int) -> StudyConfig:
     experiment = config.experiment.model_copy(update={"seed": seed})
@@ -89,12 +103,12 @@ def read_state(layout: Layout) -> RunState:
         version = json.loads(layout.state.read_bytes())["format_version"]
     except (OSError, ValueError, KeyError, TypeError):
         version = FORMAT_VERSION  # reading it in earnest will name the damage
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{layout.folder} is in format {version}, and this optiserve reads {FORMAT_VERSION}.\n"
-            "Upgrade optiserve."
+            f"{layout.folder} is in format {version}, and this optiserve reads up to "
+            f"{FORMAT_VERSION}.\nUpgrade optiserve."
         )
-    return read_record(layout.state, RunState)
+    return read_record(layout.state, RunState, upgrade_state)
 
 
 def read_run(path: Path) -> StoredRun:
@@ -118,7 +132,7 @@ def _read_trials(paths: Iterable[Path]) -> tuple[list[TrialResult], list[Damaged
     results, damaged = [], []
     for path in sorted(paths):
         try:
-            results.append(read_record(path, TrialResult))
+            results.append(read_record(path, TrialResult, upgrade_trial))
         except DamagedFile as error:
             damaged.append(error)
     return results, damaged

@@ -22,7 +22,7 @@ def unsent_switches(stored: StoredRun, results: Iterable[TrialResult]) -> str | 
     for result in results:
         if help is None or result.server is None or not result.server.command:
             continue
-        settings = stored.config.settings(result.candidate)
+        settings = stored.config.launch(result.candidate).settings
         for name, value in settings.items():
             flag = help.find(name) or help.opposite(name)
             if isinstance(value, bool) and flag and flag.inverse:

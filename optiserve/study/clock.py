@@ -14,17 +14,17 @@ T = TypeVar("T")
 
 
 class Clock:
-    """Wall time. Everything that the loop waits for goes through one of its three awaitables."""
+    """The wall clock. The loop waits only through its three awaitables."""
 
     def __init__(self) -> None:
         self._origin = -self._ticks()
 
     def now(self) -> float:
-        """Seconds into the study."""
+        """Return the seconds into the study."""
         return self._origin + self._ticks()
 
     def credit(self, seconds: float) -> None:
-        """Count the time that an earlier sitting of this study took."""
+        """Count the time that an earlier session of this study took."""
         self._origin += seconds
 
     async def wait(self, work: Awaitable[T]) -> T:
@@ -32,7 +32,7 @@ class Clock:
         return await work
 
     async def elapse(self, seconds: float) -> None:
-        """A step took this long on its engine's clock. In wall time, it has passed already."""
+        """Let a step's duration pass. On the wall clock, it has passed already."""
 
     async def compute(self, work: Callable[[], T]) -> T:
         """Do the driver's own slow work, such as fitting a model, without stalling the workers."""
@@ -77,7 +77,7 @@ class Clock:
 
 
 class VirtualClock(Clock):
-    """Stands still while anything computes, then jumps to the end of the next step.
+    """A clock that stands still while anything computes, then jumps to the end of the next step.
 
     With `charge_compute`, the driver's own work takes as long as it really did.
     """

@@ -4,27 +4,37 @@ import hashlib
 from dataclasses import dataclass, field
 
 from optiserve.config.study import StudyConfig
-from optiserve.records.trial import TrialResult
+from optiserve.records.notices import Notice
+from optiserve.records.trial import Evidence, TrialResult
+from optiserve.scoring.trial import score_trial
 from optiserve.store.memory import MemoryRun
 from optiserve.study.clock import Clock
-from optiserve.study.guide import Guide
 from optiserve.study.observer import Observer
+from optiserve.study.predictor import Predictor
 
 
 @dataclass(frozen=True)
 class Context:
+    """The study, the run that it fills, and the parts that all of its trials use."""
+
     config: StudyConfig
     run: MemoryRun
     clock: Clock
     observer: Observer = field(default_factory=Observer)
-    guide: Guide = field(default_factory=Guide)
+    predictor: Predictor = field(default_factory=Predictor)
 
-    def record(self, result: TrialResult) -> None:
+    def record(self, evidence: Evidence) -> TrialResult:
+        """Score a launch that has ended, store the result and announce it."""
+        result = score_trial(self.config, evidence)
         self.run.record(result, self.clock.now())
         self.observer.finished(result)
+        return result
+
+    def notify(self, notice: Notice) -> None:
+        self.observer.notice(self.run.describe(notice))
 
     def seed(self, *purpose: object) -> int:
-        """The same for one purpose throughout a run, and unrelated between purposes.
+        """Return a seed that is fixed for one purpose in a run, and unrelated between purposes.
 
         It stays under 2**31, with room for a load generator to count on from it.
         """

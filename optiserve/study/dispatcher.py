@@ -3,35 +3,42 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from optiserve.flags.parallelism import gpus_needed
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.records.candidate import Candidate
 from optiserve.records.errors import OptiserveError
 from optiserve.records.failure import Failure, FailureKind, StepFailed
 from optiserve.records.machine import Machine
+from optiserve.records.notices import (
+    StudyNotice,
+)
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.records.worker import Worker
+from optiserve.search.racing import EarlyStop
 from optiserve.study.context import Context
-from optiserve.study.trial import Attempt
+from optiserve.study.trial import TrialRunner
 
 Fits: TypeAlias = Callable[[Candidate], bool]
+"""It says whether one worker has the GPUs for a candidate."""
 Supply: TypeAlias = Callable[[Fits], Awaitable[Trial | None]]
-Racing: TypeAlias = Callable[[Trial, Sequence[float], int], Awaitable[str | None]]
+"""It gives the next trial for a worker that has become free, if there is one."""
+Racing: TypeAlias = Callable[[Trial, Sequence[float], int], Awaitable[EarlyStop | None]]
+"""It takes a trial, its scores so far and the number of its neighbours."""
 
-MOST_STRIKES = 3
-"""Failed trials in a row after which a worker gets no more."""
+MOST_FAULTS_IN_A_ROW = 3
+"""A worker gets no more trials once its machine has failed so many in a row."""
 
 
 @dataclass(eq=False)
-class Station:
+class _WorkerState:
     """A worker, and what the driver knows of it."""
 
-    worker: Worker
+    worker: Worker[BenchmarkRun]
     machine: Machine
-    strikes: int = 0
+    faults_in_a_row: int = 0
     neighbours: int = 0
     stopping: asyncio.Task[None] | None = None
 
@@ -42,52 +49,54 @@ class Station:
             self.stopping = None
 
 
-class Crew:
+class Dispatcher:
+    """Runs trials on a study's workers, with retries, and stores each result."""
+
     def __init__(
-        self, context: Context, workers: Sequence[Worker], machines: Sequence[Machine]
+        self, context: Context, workers: Sequence[Worker[BenchmarkRun]], machines: Sequence[Machine]
     ) -> None:
         self._context = context
-        self._all = [Station(*pair) for pair in zip(workers, machines, strict=True)]
-        self._stations = list(self._all)
-        self._running: dict[asyncio.Task[TrialResult | None], tuple[Station, Trial]] = {}
+        self._all = [_WorkerState(*pair) for pair in zip(workers, machines, strict=True)]
+        self._active = list(self._all)
+        self._running: dict[asyncio.Task[TrialResult | None], tuple[_WorkerState, Trial]] = {}
         self._last_loss = ""
 
     def __len__(self) -> int:
-        return len(self._stations)
+        return len(self._active)
 
     async def run_alone(self, trial: Trial, field: Sequence[TrialResult] = ()) -> TrialResult:
-        """On an otherwise idle crew. All of one `field` of finalists get the same worker."""
+        """Run one trial with all other workers idle. A `field` of finalists shares a worker."""
         company = [trial.candidate, *(rival.candidate for rival in field)]
         while True:
-            for station in self._all:
-                await station.settle()
-            able = [s for s in self._stations if all(self._fits(s, one) for one in company)]
+            for state in self._all:
+                await state.settle()
+            able = [s for s in self._active if all(self._fits(s, one) for one in company)]
             if not able:
                 raise self._no_worker(trial)
-            station = max(able, key=lambda s: sum(r.worker == s.worker.slot.name for r in field))
-            station.neighbours = 0
+            state = max(able, key=lambda s: sum(r.worker == s.worker.slot.name for r in field))
+            state.neighbours = 0
             if trial.round is not None:
-                await self._warm_compile_cache(station, trial)
-            if result := await self._run(station, trial, None):
+                await self._warm_compile_cache(state, trial)
+            if result := await self._run(state, trial, None):
                 return result
 
     async def run(
         self, waiting: list[Trial], supply: Supply, racing: Racing
     ) -> AsyncIterator[TrialResult]:
-        """The `waiting` trials and then those of `supply`, each result once it is stored."""
+        """Run the `waiting` trials and then those of `supply`, and yield each stored result."""
         while True:
-            busy = {station for station, _ in self._running.values()}
-            idle = [station for station in self._stations if station not in busy]
+            busy = {state for state, _ in self._running.values()}
+            idle = [state for state in self._active if state not in busy]
             # The smallest choose first, so that a large worker is left for what only it can run.
-            for station in sorted(idle, key=lambda station: len(station.worker.slot.devices)):
-                fits = partial(self._fits, station)
+            for state in sorted(idle, key=lambda state: len(state.worker.slot.devices)):
+                fits = partial(self._fits, state)
                 if trial := next((trial for trial in waiting if fits(trial.candidate)), None):
                     waiting.remove(trial)
                 elif not (trial := await supply(fits)):
                     continue
-                self._start(station, trial, racing)
+                self._start(state, trial, racing)
             if not self._running:
-                if waiting or not self._stations:
+                if waiting or not self._active:
                     raise self._no_worker(waiting[0] if waiting else None)
                 return
             await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
@@ -104,83 +113,80 @@ class Crew:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
         self._running.clear()
-        await asyncio.gather(*(station.settle() for station in self._all), return_exceptions=True)
+        await asyncio.gather(*(state.settle() for state in self._all), return_exceptions=True)
 
-    def _fits(self, station: Station, candidate: Candidate) -> bool:
-        devices = station.worker.slot.devices
-        return not devices or gpus_needed(self._context.config.settings(candidate)) <= len(devices)
+    def _fits(self, state: _WorkerState, candidate: Candidate) -> bool:
+        devices = state.worker.slot.devices
+        return not devices or self._context.config.launch(candidate).gpus <= len(devices)
 
-    async def _warm_compile_cache(self, station: Station, trial: Trial) -> None:
+    async def _warm_compile_cache(self, state: _WorkerState, trial: Trial) -> None:
         """A launch that compiles can end with less KV cache, so it must not be the judged one.
 
         A node's workers share one cache, which is cold for a finalist that another node found.
         """
-        context, worker = self._context, station.worker
+        context, worker = self._context, state.worker
         earlier = (r for r in (*context.run.searched, *context.run.reruns) if r.server)
         beside = {s.worker.slot.name for s in self._all if s.worker.slot.node == worker.slot.node}
         warm = any(r.number == trial.number and r.worker in beside for r in earlier)
-        if warm or context.config.settings(trial.candidate).get("enforce-eager"):
+        launch = context.config.launch(trial.candidate)
+        if warm or launch.settings.get("enforce-eager"):
             return
-        context.observer.notice(f"Launching trial {trial.number} once, to warm its compile cache.")
+        context.notify(StudyNotice.WARMING_COMPILE_CACHE(trial=trial.number))
         worker.listener = partial(context.observer.event, worker.slot.name)
         try:
             with suppress(StepFailed):  # the judged launch will meet the same fault, and report it
-                server = await context.clock.wait(worker.launch(trial.candidate, seed=0))
+                server = await context.clock.wait(worker.launch(launch, seed=0))
                 await context.clock.elapse(server.seconds)
         finally:
-            station.stopping = asyncio.create_task(context.clock.wait(worker.stop()))
+            state.stopping = asyncio.create_task(context.clock.wait(worker.stop()))
 
-    def _start(self, station: Station, trial: Trial, racing: Racing) -> None:
-        node = station.worker.slot.node
+    def _start(self, state: _WorkerState, trial: Trial, racing: Racing) -> None:
+        node = state.worker.slot.node
         others = [other for other, _ in self._running.values() if other.worker.slot.node == node]
-        station.neighbours = len(others)
+        state.neighbours = len(others)
         for other in others:
             other.neighbours = max(other.neighbours, len(others))
-        self._running[asyncio.create_task(self._run(station, trial, racing))] = station, trial
+        self._running[asyncio.create_task(self._run(state, trial, racing))] = state, trial
 
     async def _run(
-        self, station: Station, trial: Trial, racing: Racing | None
+        self, state: _WorkerState, trial: Trial, racing: Racing | None
     ) -> TrialResult | None:
-        """Try until there is a result, and store it. None: the worker is gone, so another must."""
-        context, worker = self._context, station.worker
+        """Try until there is a result, and store it. Return None if the worker is lost for good."""
+        context, worker = self._context, state.worker
 
-        async def race(trial: Trial, scores: Sequence[float]) -> str | None:
-            return await racing(trial, scores, station.neighbours) if racing else None
+        async def race(trial: Trial, scores: Sequence[float]) -> EarlyStop | None:
+            return await racing(trial, scores, state.neighbours) if racing else None
 
-        await station.settle()
+        await state.settle()
+        launch = context.config.launch(trial.candidate)
         started, attempts = context.clock.now(), 0
         while True:
             attempts += 1
             context.observer.started(worker.slot.name, trial)
+            runner = TrialRunner(context, trial, launch, worker, race)
             try:
-                result = await Attempt(context, trial, worker, race).run()
+                failure = await runner.run()
             finally:
                 # Not awaited here: the result is stored and the next candidate chosen meanwhile.
-                station.stopping = asyncio.create_task(context.clock.wait(worker.stop()))
-            failure = result.failure
+                state.stopping = asyncio.create_task(context.clock.wait(worker.stop()))
             if failure and failure.kind is FailureKind.WORKER_LOST:
-                await station.settle()
-                if not await self._revive(station):
-                    self._retire(station, failure)
+                await state.settle()
+                if not await self._revive(state):
+                    self._retire(state, failure)
                     return None
             if failure is None or attempts >= self._most_attempts(failure):
                 break
-            context.observer.notice(f"Trying {trial} again after {failure}")
-            await station.settle()
+            context.notify(StudyNotice.RETRYING(trial=trial, failure=failure))
+            await state.settle()
 
-        station.strikes = station.strikes + 1 if failure and failure.kind.blames_machine else 0
-        if failure and station.strikes >= MOST_STRIKES:
-            self._retire(station, failure)
-        result = replace(
-            result,
-            card=station.machine.card,
-            neighbours=station.neighbours,
-            attempts=attempts,
-            started=started,
-            seconds=context.clock.now() - started,
+        state.faults_in_a_row = (
+            state.faults_in_a_row + 1 if failure and failure.kind.blames_machine else 0
         )
-        context.record(result)
-        return result
+        if failure and state.faults_in_a_row >= MOST_FAULTS_IN_A_ROW:
+            self._retire(state, failure)
+        return context.record(
+            runner.evidence(state.machine.card, state.neighbours, attempts, started)
+        )
 
     def _most_attempts(self, failure: Failure) -> int:
         """A slow start is most often the configuration's doing, so it is retried only if asked."""
@@ -190,22 +196,24 @@ class Crew:
         passing = failure.kind.blames_machine and not failure.lasting
         return retry.max_attempts if passing or (slow and asked) else 1
 
-    async def _revive(self, station: Station) -> bool:
-        """Only onto the same card and vLLM, or its trials could not be ranked with the others."""
+    async def _revive(self, state: _WorkerState) -> bool:
+        """Replace a lost worker. Only one with the same card and vLLM gives comparable trials."""
         wait = self._context.clock.wait
         try:
-            if not await wait(station.worker.revive()):
+            if not await wait(state.worker.revive()):
                 return False
-            machine = await wait(station.worker.prepare())
+            machine = await wait(state.worker.prepare())
         except (StepFailed, OptiserveError):
             return False
-        before = station.machine
+        before = state.machine
         return (machine.card, machine.versions) == (before.card, before.versions)
 
-    def _retire(self, station: Station, failure: Failure) -> None:
-        self._stations.remove(station)
-        self._last_loss = f"worker {station.worker.slot.name} was given up after {failure}"
-        self._context.observer.notice(f"The study goes on without a worker: {self._last_loss}")
+    def _retire(self, state: _WorkerState, failure: Failure) -> None:
+        self._active.remove(state)
+        self._last_loss = f"worker {state.worker.slot.name} was given up after {failure}"
+        self._context.notify(
+            StudyNotice.WORKER_RETIRED(worker=state.worker.slot.name, failure=failure)
+        )
 
     def _no_worker(self, trial: Trial | None) -> OptiserveError:
         cause = self._last_loss or "none has enough GPUs"

@@ -19,7 +19,7 @@ def load_config(path: str | os.PathLike[str]) -> StudyConfig:
     """Read and check a study file. Raises `InputError`; starts nothing and writes nothing."""
     file = Path(os.path.expanduser(path))  # noqa: PTH111
     document = read_document(read_text(file), str(file), os.environ)
-    return build_config(document, name=file.stem, base=file.absolute().parent)
+    return config_from_document(document, name=file.stem, base=file.absolute().parent)
 
 
 def parse_config(
@@ -31,4 +31,9 @@ def parse_config(
     except Problem as problem:
         raise InputError(format_problem(problem, Origin(name))) from None
     data = json.loads(json.dumps(dict(mapping), default=to_jsonable_python))
-    return build_config(Document(name, data), name=name, base=(base or Path()).absolute())
+    return config_from_document(Document(name, data), name=name, base=(base or Path()).absolute())
+
+
+def config_from_document(document: Document, *, name: str, base: Path) -> StudyConfig:
+    """Check a study that has been read. `name` is its default name."""
+    return build_config(document, name=name, base=base)

@@ -6,28 +6,34 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.records.machine import Machine
+from optiserve.records.notices import (
+    Notice,
+    StopReason,
+    StudyNotice,
+    VerdictNote,
+)
 from optiserve.records.run import SearchEnd
-from optiserve.records.trial import Trial, TrialResult
+from optiserve.records.trial import Evidence, Trial, TrialResult
 from optiserve.records.verdict import Verdict
 from optiserve.records.worker import Worker
 from optiserve.scoring.drift import drift_in_planned_rounds
 from optiserve.scoring.verdict import best_of, decide
+from optiserve.search.budget import Budget
+from optiserve.search.racing import EarlyStop
 from optiserve.search.search import Search, uses_a_trial
-from optiserve.study.budget import Timetable
 from optiserve.study.context import Context
-from optiserve.study.dispatcher import Crew, Fits
+from optiserve.study.dispatcher import Dispatcher, Fits
 from optiserve.study.observer import Standing
 from optiserve.study.repeated_failure import common_failure
 
 T = TypeVar("T")
 
-_NO_ROOM = "the budget leaves no room for another trial"
-
 
 async def run_loop(
     context: Context,
-    workers: Sequence[Worker],
+    workers: Sequence[Worker[BenchmarkRun]],
     search: Search,
     machines: Sequence[Machine] | None = None,
 ) -> Verdict:
@@ -37,35 +43,39 @@ async def run_loop(
     """
     if machines is None:
         machines = [await context.clock.wait(worker.prepare()) for worker in workers]
-    crew = Crew(context, workers, machines)
+    dispatcher = Dispatcher(context, workers, machines)
     try:
-        return await _Loop(context, crew, search).run()
+        return await _Loop(context, dispatcher, search).run()
     finally:
-        await crew.close()
+        await dispatcher.close()
 
 
 class _Loop:
-    def __init__(self, context: Context, crew: Crew, search: Search) -> None:
+    """The stages of a study. Each can be entered anew, so a resumed run takes the same path."""
+
+    def __init__(self, context: Context, dispatcher: Dispatcher, search: Search) -> None:
         self._context = context
         self._config = context.config
         self._run = context.run
-        self._crew = crew
+        self._dispatcher = dispatcher
         self._search = search
-        self._timetable = Timetable(context, len(crew))
+        self._budget = Budget(
+            context.config, len(dispatcher), lambda: context.run.searched, context.clock.now
+        )
         self._search_lock = asyncio.Lock()
-        self._stop_reason: str | None = None
-        self._notes: list[str] = []
+        self._stop_reason: Notice | None = None
+        self._notes: list[Notice] = []
 
     async def run(self) -> Verdict:
         if not self._run.searched and not self._run.missing:
-            self._run.update(load_seconds=self._timetable.load_seconds)
+            self._run.update(load_seconds=self._budget.load_seconds)
         missing = [trial for trial in self._run.missing if trial.round is None]
         waiting = await self._consult(lambda: self._search.restore(self._run.searched, missing))
         self._record_refusals()
         await self._measure_baseline(waiting)
         if waiting or self._search_is_open():
             self._announce_search()
-            async for result in self._crew.run(waiting, self._ask, self._race):
+            async for result in self._dispatcher.run(waiting, self._ask, self._race):
                 await self._tell(result)
             if self._search_is_open():
                 self._end_search()
@@ -77,11 +87,13 @@ class _Loop:
         if self._config.baseline.enabled and self._baseline is None:
             trial = next((trial for trial in waiting if trial.is_baseline), None)
             waiting[:] = [other for other in waiting if other is not trial]
-            self._announce("baseline", 0, 1, self._timetable.search_left(None))
-            result = await self._crew.run_alone(trial or await self._consult(self._search.baseline))
+            self._announce("baseline", 0, 1, self._budget.search_left(None))
+            result = await self._dispatcher.run_alone(
+                trial or await self._consult(self._search.baseline)
+            )
             await self._tell(result)
         if self._baseline is not None:
-            self._context.guide.learn(self._baseline)
+            self._context.predictor.calibrate(self._baseline)
 
     async def _ask(self, fits: Fits) -> Trial | None:
         if not self._search_is_open():
@@ -95,24 +107,28 @@ class _Loop:
 
     def _record_refusals(self) -> None:
         for refused in self._search.turned_away():
-            self._context.record(replace(refused, started=self._context.clock.now()))
+            self._context.record(
+                Evidence(refused.trial, refused.failure, started=self._context.clock.now())
+            )
 
-    async def _race(self, trial: Trial, scores: Sequence[float], neighbours: int) -> str | None:
+    async def _race(
+        self, trial: Trial, scores: Sequence[float], neighbours: int
+    ) -> EarlyStop | None:
         # A trial that is measured a second time would race against those that came after it.
-        if not self._config.benchmark.racing or self._run.is_missing(trial):
+        if self._run.is_missing(trial):
             return None
-        return await self._consult(lambda: self._search.lost_race(trial, scores, neighbours))
+        return await self._consult(lambda: self._search.race(trial, scores, neighbours))
 
     async def _tell(self, result: TrialResult) -> None:
-        """It is stored already, so after a kill at this point `restore` tells Optuna."""
+        """Tell the search. The result is stored already, so after a kill `restore` does this."""
         await self._consult(lambda: self._search.tell(result))
         self._announce_search()
 
-    def _reason_to_stop(self) -> str | None:
+    def _reason_to_stop(self) -> Notice | None:
         if failure := common_failure(self._run.searched):
-            return f"every launch failed for one reason ({failure})"
-        if not self._timetable.has_room_for_trial():
-            return _NO_ROOM
+            return StopReason.REPEATED_FAILURE(failure=str(failure))
+        if not self._budget.has_room_for_trial():
+            return StopReason.BUDGET_SPENT()
         return None
 
     def _search_is_open(self) -> bool:
@@ -126,28 +142,26 @@ class _Loop:
     def _end_search(self) -> None:
         reason = self._search.stop_reason or self._stop_reason
         if reason is None:
-            # No end is stored, so that a sitting with all of its workers goes on searching.
-            note = (
-                "The search was cut short: no worker that is left has enough GPUs for the "
-                "remaining candidates. Mend the workers and --resume."
-            )
+            # No end is stored, so that a session with all of its workers goes on searching.
+            note = VerdictNote.SEARCH_CUT_SHORT()
             self._run.update(search_end=None)
             self._notes.append(note)
-            self._context.observer.notice(note)
+            self._context.notify(note)
             return
         limits = self._config.optimization
         self._run.update(search_end=SearchEnd(reason, limits.trials, limits.budget))
-        self._context.observer.notice(f"The search has ended: {reason}.")
+        self._context.notify(StudyNotice.SEARCH_ENDED(reason=reason))
 
     def _note_missing_trials(self) -> None:
         end, baseline = self._run.state.search_end, self._baseline
         tuned = [r for r in self._run.searched if r.launched and r is not baseline]
-        if baseline and end and end.reason == _NO_ROOM and all(r.out_of_time for r in tuned):
-            budget = self._timetable.budget_for([baseline, baseline], trials=1)
-            self._note_shortage("for a tuned trial", budget)
+        spent = end is not None and end.reason.kind is StopReason.BUDGET_SPENT
+        if baseline and spent and all(r.out_of_time for r in tuned):
+            budget = self._budget.budget_for([baseline, baseline], trials=1)
+            self._note_shortage(VerdictNote.NO_TIME_FOR_TRIAL, budget)
 
     async def _choose_finalists(self) -> list[TrialResult]:
-        """The baseline and the best trials, as many as the budget can still rerun."""
+        """Return the baseline and the best trials, as many as the budget can still rerun."""
         validation = self._config.analysis.finalist_validation
         if validation is None:
             return []
@@ -160,16 +174,16 @@ class _Loop:
         control = [baseline] if baseline and rerun_baseline else []
         for count in range(len(finalists), 0, -1):
             field = [*control, *finalists[:count]]
-            if field[-1].number in begun or self._timetable.has_room_for(field, validation.rounds):
+            if field[-1].number in begun or self._budget.has_room_for(field, validation.rounds):
                 return field
-        if finalists and self._timetable.has_room_for(field):
+        if finalists and self._budget.has_room_for(field):
             return field
         if finalists:
-            self._note_shortage("to rerun a finalist", self._timetable.budget_for(field))
+            self._note_shortage(VerdictNote.NO_TIME_FOR_RERUN, self._budget.budget_for(field))
         return []
 
     async def _rank_finalists(self, begun: set[int]) -> list[TrialResult]:
-        """Best first, but a trial whose reruns have `begun` stays ahead of all others.
+        """Rank the tuned trials, best first, with those whose reruns have `begun` at the front.
 
         The order of the search can change only when a deleted trial is measured again.
         """
@@ -179,11 +193,8 @@ class _Loop:
         ranked += [result for result in tuned if result.number in unranked]
         return sorted(ranked, key=lambda result: result.number not in begun)
 
-    def _note_shortage(self, purpose: str, budget: float) -> None:
-        minutes = math.ceil(budget / 60)
-        self._notes.append(
-            f"The budget left no time {purpose}. Raise it to {minutes}m or more and --resume."
-        )
+    def _note_shortage(self, note: VerdictNote, budget: float) -> None:
+        self._notes.append(note(minutes=math.ceil(budget / 60)))
 
     async def _rerun_interleaved(self, field: list[TrialResult]) -> None:
         validation = self._config.analysis.finalist_validation
@@ -196,7 +207,7 @@ class _Loop:
             await self._rerun_round(field, validation.rounds + 1, validation.rounds + 1)
 
     async def _rerun_round(self, field: list[TrialResult], number: int, rounds: int) -> bool:
-        """Whether it was run whole. Every other one runs backwards, so a drift favours nobody."""
+        """Return whether the round ran whole. Even ones run backwards, to cancel a drift."""
         done = {rerun.number for rerun in self._run.reruns if rerun.trial.round == number}
         # A finalist that was pruned once cannot win, so it is not launched again.
         out = {
@@ -205,26 +216,25 @@ class _Loop:
         if all(one.number in out for one in field if not one.trial.is_baseline):
             return False
         order = [one for one in field if one.number not in done | out][:: 1 if number % 2 else -1]
-        if not done and not self._timetable.has_room_for(order):
-            self._notes.append(f"The budget left no time for round {number} of the finalists.")
+        if not done and not self._budget.has_room_for(order):
+            self._notes.append(VerdictNote.NO_TIME_FOR_ROUND(round=number))
             return False
         for position, one in enumerate(order):
             left = order[position:] + field * (rounds - number)
-            seconds = self._timetable.reruns_left(left)
+            seconds = self._budget.reruns_left(left)
             finished = len(self._run.reruns)
             self._announce("finalists", finished, finished + len(left), seconds)
             rerun = replace(one.trial, round=number)
-            in_time = self._timetable.has_room_to_start(one)
-            if not in_time or (await self._crew.run_alone(rerun, field)).out_of_time:
-                self._notes.append(f"The budget ran out in round {number} of the finalists.")
+            in_time = self._budget.has_room_to_start(one)
+            if not in_time or (await self._dispatcher.run_alone(rerun, field)).out_of_time:
+                self._notes.append(VerdictNote.ROUND_CUT_SHORT(round=number))
                 return False
         return True
 
     def _decide(self) -> Verdict:
         searched = self._run.searched
-        lossy = {r.number: self._context.guide.lossy(r.candidate) for r in searched}
-        verdict = decide(self._config, searched, self._run.reruns, lossy)
-        verdict = replace(verdict, notes=self._notes + verdict.notes)
+        verdict = decide(self._config, searched, self._run.reruns)
+        verdict = replace(verdict, notices=self._notes + verdict.notices)
         measured = any(result.repeats for result in searched) and not common_failure(searched)
         status = "completed" if measured else "failed"
         self._run.update(verdict=verdict, status=status, seconds=self._context.clock.now())
@@ -243,7 +253,7 @@ class _Loop:
         done = sum(map(uses_a_trial, self._run.searched))
         planned = self._search.planned
         left = None if planned is None else max(0, planned - done)
-        self._announce("search", done, planned, self._timetable.search_left(left))
+        self._announce("search", done, planned, self._budget.search_left(left))
 
     def _announce(self, stage: str, done: int, planned: int | None, seconds: float | None) -> None:
         best = best_of(self._config, self._run.searched)

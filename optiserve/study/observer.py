@@ -10,20 +10,25 @@ from optiserve.records.trial import Repeat, Trial, TrialResult
 
 @dataclass(frozen=True)
 class Standing:
+    """How far a study has come."""
+
     stage: str
-    """`baseline`, `search` or `finalists`."""
+    """It is `baseline`, `search` or `finalists`."""
     done: int
     planned: int | None
-    """Launches of this stage."""
+    """The launches that this stage is expected to take, of which `done` have ended."""
     best: TrialResult | None
     seconds_left: float | None
 
 
 class Observer:
-    """Ignores everything. Calls come from the study's thread, one at a time."""
+    """Receives a study's progress. Subclass it and pass it to `run_study`; this base ignores all.
+
+    Calls come from the study's thread, one at a time.
+    """
 
     def notice(self, text: str) -> None:
-        """Something that the user should know, and that does not stop the study."""
+        """There is something that the user should know, and that does not stop the study."""
 
     def opened(self, config: StudyConfig, folder: Path, finished_trials: int) -> None:
         """The run has its folder, and `tune: auto` its space."""

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from optiserve.cluster.slots import local_slots
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.gpu_fit import gpu_counts
 from optiserve.config.study import StudyConfig
-from optiserve.engines.simulated.engine import simulated_factory
-from optiserve.engines.vllm.engine import VllmEngine
+from optiserve.engines.registry import ENGINES
 from optiserve.engines.vllm.installed import require_vllm
 from optiserve.flags.help import FlagHelp
 from optiserve.gpus.nvml import visible_gpus
@@ -23,32 +22,40 @@ from optiserve.study.observer import Observer
 
 @dataclass(frozen=True)
 class Setup:
-    factory: EngineFactory
+    """What it takes to start a study's workers."""
+
+    factory: EngineFactory[BenchmarkRun]
     slots: list[Slot]
-    """Empty for a cluster, whose nodes decide."""
+    """There are none for a cluster, whose nodes decide."""
     flag_help: FlagHelp | None = None
-    """This machine's, if the servers run here."""
+    """The flags of this machine's vLLM, if the servers run here."""
 
 
 def preflight(config: StudyConfig, observer: Observer) -> Setup:
-    if config.engine.kind == "replay":
-        raise InputError(
-            f"{config.where('engine')}: the replay engine has no study file.\n"
-            "Run `optiserve replay TABLE.csv` instead."
-        )
-    real = config.engine.kind == "vllm"
-    factory = partial(VllmEngine, config) if real else simulated_factory(config)
+    """Check the study against this machine. Raises `InputError` if it cannot run here."""
+    require_file_engine(config)
+    factory = ENGINES[config.engine.kind](config)
     if config.execution.mode == "cluster":
         return Setup(factory, [])
 
+    real = config.engine.capabilities.measures
     slots, notices = cut_workers(config, visible_gpus(os.environ | config.env) if real else [])
     for notice in notices:
         observer.notice(notice)
     return Setup(factory, slots, require_vllm(config, os.environ).help if real else None)
 
 
+def require_file_engine(config: StudyConfig) -> None:
+    """Raise `InputError` for an engine that no study file can drive."""
+    if config.engine.kind not in ENGINES:
+        raise InputError(
+            f"{config.where('engine')}: the {config.engine.kind} engine has no study file.\n"
+            "Run `optiserve replay TABLE.csv` instead."
+        )
+
+
 def cut_workers(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[Slot], list[str]]:
-    """`local_slots`, but where `tune: auto` leaves the size open, as small as the model allows."""
+    """Return `local_slots`, as small as the model allows where `tune: auto` leaves that open."""
     execution = config.execution
     allocation = execution.gpu_allocation
     sized = allocation.workers or allocation.gpus_per_trial or max(gpu_counts(config)) > 1

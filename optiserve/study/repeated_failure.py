@@ -8,14 +8,13 @@ from optiserve.records.trial import TrialResult
 
 _NOT_A_FAULT = (FailureKind.MISSED_SLO, FailureKind.BROKE_CONSTRAINT, FailureKind.LOST_RACE)
 _MEMORY = (FailureKind.OUT_OF_MEMORY, FailureKind.CANNOT_FIT)
+_LAUNCHES, _LAUNCHES_IN_DOUBT = 4, 7
+"""So many launches must fail alike. There are more where other settings often are a cure: when
+memory is short, or with no baseline, since the first trials may share one bad value."""
 
 
 def common_failure(searched: Sequence[TrialResult]) -> Failure | None:
-    """The reason that all launches so far share, once there are enough to rule out bad luck.
-
-    Other settings often do cure a lack of memory, and with no baseline the first trials may
-    share one bad value, so both get more launches.
-    """
+    """Return the failure that all launches so far share, once they are too many for bad luck."""
     launched = [result for result in searched if result.launched]
     failures = [r.failure for r in launched if r.failure and r.failure.kind not in _NOT_A_FAULT]
     if not failures or len(failures) < len(launched):
@@ -24,4 +23,4 @@ def common_failure(searched: Sequence[TrialResult]) -> Failure | None:
     if len({(one.kind, re.sub(r"[\d.]+", "", one.message)) for one in failures}) > 1:
         return None
     doubt = failures[0].kind in _MEMORY or not any(r.trial.is_baseline for r in launched)
-    return failures[0] if len(failures) >= (7 if doubt else 4) else None
+    return failures[0] if len(failures) >= (_LAUNCHES_IN_DOUBT if doubt else _LAUNCHES) else None

@@ -1,4 +1,4 @@
-"""One sitting of a study: check, start the workers, open the run, loop, and close it all."""
+"""One session of a study: check, start the workers, open the run, loop, and close it all."""
 
 import asyncio
 import secrets
@@ -10,14 +10,21 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TypeAlias
 
+from optiserve.cluster.local_worker import local_workers
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.dump import dump_config
 from optiserve.config.identity import study_identity
 from optiserve.config.study import StudyConfig
-from optiserve.records.candidate import Candidate
+from optiserve.records.candidate import BASELINE
 from optiserve.records.engine import EngineFactory
 from optiserve.records.errors import OptiserveError
 from optiserve.records.failure import StepFailed
 from optiserve.records.machine import Machine, Slot
+from optiserve.records.notices import (
+    Describe,
+    Notice,
+    StudyNotice,
+)
 from optiserve.records.run import RunState
 from optiserve.records.worker import Worker
 from optiserve.search.search import Search
@@ -28,27 +35,23 @@ from optiserve.store.folder import RunFolder
 from optiserve.store.stored import read_run, with_seed
 from optiserve.study.clock import Clock, VirtualClock
 from optiserve.study.context import Context
+from optiserve.study.identity import common_identity
 from optiserve.study.loop import run_loop
-from optiserve.study.model_guide import ModelGuide
 from optiserve.study.observer import Observer
+from optiserve.study.planner_predictor import PlannerPredictor
 from optiserve.study.preflight import preflight
-from optiserve.study.priors import earlier_runs
-from optiserve.study.resume import (
-    claim_earlier,
-    common_identity,
-    make_latest,
-    matches,
-    resumed_study,
-    study_folder,
-)
+from optiserve.study.resume import claim_earlier, make_latest, matches, resumed_study, study_folder
+from optiserve.study.warm_start import earlier_runs
 
 Pool: TypeAlias = Callable[
-    [StudyConfig, list[Slot], EngineFactory], AbstractContextManager[Sequence[Worker]]
+    [StudyConfig, list[Slot], EngineFactory[BenchmarkRun]],
+    AbstractContextManager[Sequence[Worker[BenchmarkRun]]],
 ]
+"""It makes a study's workers, which last as long as the context that it returns."""
 
 
-class _Noting(Observer):
-    """Keeps the notices of the set-up for the run's record."""
+class _NoticeLog(Observer):
+    """Passes on the notices of the set-up, and keeps them for the run's record."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
@@ -62,54 +65,64 @@ class _Noting(Observer):
 def run_session(
     config: StudyConfig,
     observer: Observer,
+    describe: Describe,
     *,
     new: bool = False,
     resume: Path | None = None,
     when_closed: Callable[[Path], object] = lambda folder: None,
     pool: Pool | None = None,
 ) -> Path:
-    """Returns the run folder. Once there is one, `when_closed` gets it as the last step.
+    """Run a study, new or resumed, to its verdict, and return the run folder.
 
-    That is so however the study ends, unless it is stopped after its verdict is stored: the
-    missing step then shows `finish_unreported` that the run is the one to go on with.
-    `pool` makes the workers: Ray actors, unless told otherwise.
+    Once there is a folder, `when_closed` gets it as the last step. That is so however the study
+    ends, unless it is stopped after its verdict is stored: the missing step then shows
+    `finish_unreported` that the run is the one to go on with. `pool` makes the workers. By default
+    they are Ray actors, but for the one worker of a study that starts no server.
     """
-    clock = Clock() if config.engine.kind == "vllm" else VirtualClock()
-    noting = _Noting(observer)
+
+    def notify(notice: Notice) -> None:
+        observer.notice(describe(notice))
+
+    measures = config.engine.capabilities.measures
+    clock = Clock() if measures else VirtualClock()
+    set_up = _NoticeLog(observer)
     for notice in config.notices:
-        noting.notice(notice)
+        set_up.notice(notice)
     identity = study_identity(config)
 
     with ExitStack() as stack:
-        claim = None if new else claim_earlier(config, identity, resume, observer)
+        claim = None if new else claim_earlier(config, identity, resume, notify)
         if claim is not None:
             stack.callback(claim.release)
-        setup = preflight(config, noting)
+        setup = preflight(config, set_up)
         check_storage(config)
         priors = earlier_runs(config)
-        pool = pool or partial(_ray_pool, notify=noting.notice)
+        needs_ray = measures or config.execution.mode != "sequential"
+        pool = pool or (partial(_ray_pool, notify=set_up.notice) if needs_ray else local_workers)
         running_workers = stack.enter_context(ExitStack())
         workers = running_workers.enter_context(pool(config, setup.slots, setup.factory))
         machines = clock.run(_prepare(workers, clock, observer))
         identity |= common_identity(config, machines)
 
-        guide = ModelGuide(config, [worker.slot for worker in workers], list(machines.values()))
-        for notice in guide.notices():
-            noting.notice(notice)
-        if claim and matches(claim.layout, identity, observer, named=resume is not None):
+        predictor = PlannerPredictor(
+            config, [worker.slot for worker in workers], list(machines.values())
+        )
+        for notice in predictor.notices():
+            set_up.notice(notice)
+        if claim and matches(claim.layout, identity, notify, named=resume is not None):
             stored = read_run(claim.layout.folder)
-            run = RunFolder.reopen(stored)
-            config = resumed_study(config, stored, observer)
+            run = RunFolder.reopen(stored, describe)
+            config = resumed_study(config, stored, notify)
             for missing in stored.missing:
-                observer.notice(f"{missing.path} is missing, so that one launch is repeated.")
+                notify(StudyNotice.MEASURING_AGAIN(path=missing.path))
             clock.credit(run.state.seconds)
         else:
             seed = config.experiment.seed
             seed = secrets.randbits(32) if seed is None else seed
-            config = with_seed(guide.resolve_space(setup.flag_help), seed)
+            config = with_seed(predictor.resolve_space(setup.flag_help), seed)
             claim = claim_new(study_folder(config))
             stack.callback(claim.release)
-            run = RunFolder(claim.layout, _first_state(config, seed, identity, machines))
+            run = RunFolder(claim.layout, _first_state(config, seed, identity, machines), describe)
 
         replace_file(run.layout.study, dump_config(config))
         if setup.flag_help is not None:
@@ -119,16 +132,18 @@ def run_session(
             verdict=None,
             error=None,
             machines=machines,
-            effective=dict(guide.effective(Candidate())),
-            notices=list(dict.fromkeys([*run.state.notices, *noting.notices])),
+            effective=dict(predictor.effective(BASELINE)),
+            notices=list(dict.fromkeys([*run.state.notices, *set_up.notices])),
         )
-        make_latest(run.layout, observer)
+        make_latest(run.layout, notify)
         observer.opened(config, run.layout.folder, len(run.searched))
 
         with _recording_a_stop(run, clock, when_closed), open_study(config, run.layout) as study:
             run.study = study
-            search = Search(config, study, screen=guide, priors=[*priors, *guide.priors(config)])
-            context = Context(config, run, clock, observer, guide)
+            search = Search(
+                config, study, screen=predictor, priors=[*priors, *predictor.priors(config)]
+            )
+            context = Context(config, run, clock, observer, predictor)
             clock.run(run_loop(context, workers, search, list(machines.values())))
         running_workers.close()
         when_closed(run.layout.folder)
@@ -136,15 +151,18 @@ def run_session(
 
 
 def _ray_pool(
-    config: StudyConfig, slots: list[Slot], factory: EngineFactory, notify: Callable[[str], None]
-) -> AbstractContextManager[Sequence[Worker]]:
+    config: StudyConfig,
+    slots: list[Slot],
+    factory: EngineFactory[BenchmarkRun],
+    notify: Callable[[str], None],
+) -> AbstractContextManager[Sequence[Worker[BenchmarkRun]]]:
     from optiserve.cluster.pool import ray_workers  # Ray loads only once the study is known good
 
     return ray_workers(config, slots, factory, notify)
 
 
 async def _prepare(
-    workers: Sequence[Worker], clock: Clock, observer: Observer
+    workers: Sequence[Worker[BenchmarkRun]], clock: Clock, observer: Observer
 ) -> dict[str, Machine]:
     for worker in workers:
         worker.listener = partial(observer.event, worker.slot.name)
@@ -183,7 +201,7 @@ def _first_state(
 def _recording_a_stop(
     run: RunFolder, clock: Clock, when_closed: Callable[[Path], object]
 ) -> Iterator[None]:
-    """Stores why a study stopped short of its verdict."""
+    """Store why a study stopped short of its verdict."""
     try:
         yield
     except BaseException as error:

@@ -2,81 +2,111 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from statistics import fmean
-from typing import Literal, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from optiserve.config.benchmark import BenchmarkRun
-from optiserve.flags.parallelism import gpus_needed
+from optiserve.flags.equality import changed
+from optiserve.records.candidate import Launch
 from optiserve.records.errors import OptiserveError
 from optiserve.records.events import Event, LogText
-from optiserve.records.failure import FailureKind, StepFailed
-from optiserve.records.measurement import Backlog, Measurement, ServerFacts
+from optiserve.records.failure import Failure, FailureKind, StepFailed
+from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
+from optiserve.records.notices import (
+    Notice,
+)
 from optiserve.records.request import LoadLevel
-from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.records.trial import Evidence, Repeat, RepeatKind, SentLoad, Trial, TrialResult
 from optiserve.records.worker import Worker
-from optiserve.scoring.capacity import LoadSearch, Probe, steady
+from optiserve.scoring.capacity import LoadSearch, Probe
 from optiserve.scoring.policy import check_failures
+from optiserve.scoring.probe import steady
+from optiserve.scoring.quality import lossy_differences
 from optiserve.scoring.refusals import diagnose
-from optiserve.scoring.tally import Tally
+from optiserve.scoring.trial import Scorecard, score_load
+from optiserve.search.racing import EarlyStop
 from optiserve.study.context import Context
 
-Race: TypeAlias = Callable[[Trial, Sequence[float]], Awaitable[str | None]]
-"""Given a trial's scores so far, the reason to stop measuring it, if there is one."""
+Race: TypeAlias = Callable[[Trial, Sequence[float]], Awaitable[EarlyStop | None]]
+"""Given a trial's scores so far, it says whether to stop measuring the trial."""
 
 Step = TypeVar("Step", ServerFacts, Measurement)
 
 
-class Attempt:
-    """Leaves the server running: the caller stops it, and stores the result meanwhile."""
+class TrialRunner:
+    """Makes one attempt at a trial, and gathers its evidence.
 
-    def __init__(self, context: Context, trial: Trial, worker: Worker, race: Race | None) -> None:
-        config = context.config
+    It leaves the server running, so that the caller can store the result while the server stops.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        trial: Trial,
+        launch: Launch,
+        worker: Worker[BenchmarkRun],
+        race: Race,
+    ) -> None:
         self._context = context
-        self._config = config
+        self._config = context.config
         self._trial = trial
+        self._launch = launch
         self._worker = worker
+        self._slot = worker.slot
         self._race = race
-        gpus = gpus_needed(config.settings(trial.candidate))
-        self._tally = Tally(config, gpus)
+        self._runs = {run.name: run for run in self._config.benchmark.runs}
+        """Each benchmark run, at the rate that its load search has found, if it has one."""
         self._searches: dict[str, LoadSearch] = {}
-        self._loads = {run.name: run for run in config.benchmark.runs}
-        self._back_offs = dict.fromkeys(self._loads, 0)
-        self._warnings: list[str] = []
-        self._result = TrialResult(
-            trial,
-            worker=worker.slot.name,
-            devices=list(worker.slot.devices[:gpus]),
-            predicted_kv_tokens=context.guide.kv_tokens(trial.candidate),
-        )
+        self._back_offs = dict.fromkeys(self._runs, 0)
+        self._loads: list[tuple[SentLoad, Repeat]] = []
+        self._warnings: list[Notice] = []
+        self._server: ServerFacts | None = None
+        self._completions: list[Completion] = []
+        self._evaluation: Evaluation | None = None
+        self._failure: Failure | None = None
         # All trials of the search meet the same seeds, and so do all launches of one round.
         self._stage = None if trial.round is None else (len(context.run.searched), trial.round)
 
-    async def run(self) -> TrialResult:
+    async def run(self) -> Failure | None:
+        """Launch the server and load it. Return the failure that ended the attempt, if any."""
         self._context.run.begin(self._trial)
-        self._worker.listener = self._hear
+        self._worker.listener = self._forward
         try:
-            await self._launch()
+            seed = self._context.seed("launch", self._stage, self._trial.number)
+            self._server = await self._step(self._worker.launch(self._launch, seed))
+            self._warnings += self._server.warnings
             for run in self._config.benchmark.runs:
                 await self._find_load(run)
                 for _ in range(self._config.benchmark.warmup_repeats):
                     await self._repeat(run.name, "warmup")
-            await self._score()
+            await self._measure_repeats()
             await self._sample_output()
         except StepFailed as error:
-            self._result = replace(self._result, failure=error.failure)
-        capacity = {
-            name: load.workload.rate
-            for name, load in self._loads.items()
-            if name in self._searches and load.workload and load.workload.rate
-        }
-        result = self._tally.judge(replace(self._result, warnings=[*dict.fromkeys(self._warnings)]))
-        return replace(result, capacity=capacity if result.values else {})
+            self._failure = error.failure
+        return self._failure
 
-    async def _launch(self) -> None:
-        seed = self._context.seed("launch", self._stage, self._trial.number)
-        server = await self._step(self._worker.launch(self._trial.candidate, seed))
-        self._result = replace(self._result, server=server)
-        self._warnings += server.warnings
+    def evidence(
+        self, card: str | None, neighbours: int, attempts: int, started: float
+    ) -> Evidence:
+        """Return all that `run` saw, with the circumstances that only the caller knows."""
+        workloads = {name: self._runs[name].workload for name in self._searches}
+        return Evidence(
+            self._trial,
+            self._failure,
+            loads=[load for load, _ in self._loads],
+            capacity={name: each.rate for name, each in workloads.items() if each and each.rate},
+            server=self._server,
+            predicted_kv_tokens=self._context.predictor.kv_tokens(self._launch),
+            completions=self._completions,
+            evaluation=self._evaluation,
+            worker=self._slot.name,
+            devices=list(self._slot.devices[: self._launch.gpus]),
+            card=card,
+            neighbours=neighbours,
+            attempts=attempts,
+            started=started,
+            seconds=self._context.clock.now() - started,
+            warnings=list(dict.fromkeys(self._warnings)),
+        )
 
     async def _find_load(self, run: BenchmarkRun) -> None:
         if run.workload is None or not run.workload.capacity or self._config.slo is None:
@@ -87,10 +117,10 @@ class Attempt:
         levels: list[LoadLevel] = []
         found = None
         while (probe := search.next()) is not None:
-            repeat = self._next_repeat(run.name, "probe")
-            load = run.at_rate(probe.rate, probe.requests)
-            measurement = await self._measure(load, repeat.seed, probe.give_up)
-            self._add(replace(repeat, holds=search.tell(probe, measurement)), measurement)
+            seed = self._next_seed(run.name, "probe")
+            at_rate = run.at_rate(probe.rate, probe.requests)
+            measurement = await self._measure(at_rate, seed, probe.give_up)
+            self._add(run.name, "probe", measurement, holds=search.tell(probe, measurement))
             levels = measurement.levels
             found = diagnose(levels, self._context_length)
             if found and found.is_refusal and found.share == 1:
@@ -101,73 +131,63 @@ class Attempt:
             self._apply_failure_policy(levels)
         self._set_load(run.name, search.result())
 
-    async def _score(self) -> None:
-        """A repeat of every run, then the next, so that each round gives a score to race on."""
+    async def _measure_repeats(self) -> None:
+        """Send a repeat of every run, then the next, so that each pass gives a score to race on."""
         validation = self._config.analysis.finalist_validation
         planned = self._config.benchmark.repeats
         if self._trial.round is not None and validation is not None:
             planned = validation.repeats
         for done in range(1, planned + 1):
-            for name in self._loads:
+            for name in self._runs:
                 await self._repeat_until(name, done, planned)
-            if not all(self._tally.can_attain(name, planned) for name in self._loads):
+            scorecard = Scorecard(self._config, self._loads)
+            if done == planned or not all(scorecard.can_attain(run, planned) for run in self._runs):
                 return
-            if done < planned and await self._has_enough(done):
+            if (scores := scorecard.by_repeat()) and (
+                stop := await self._race(self._trial, scores)
+            ):
+                if stop.lost:
+                    raise StepFailed(FailureKind.LOST_RACE, stop.lost)
                 for name in self._searches:
                     await self._repeat_until(name, done, done)
                 return
 
     async def _repeat_until(self, name: str, done: int, planned: int) -> None:
-        """A searched rate that turns out too high is lowered, and its repeats start over."""
+        """Bring a run up to `done` repeats. If its searched rate is too high, start over lower."""
         while True:
-            while self._tally.count(name) < done:
+            while self._count(name, "scored") < done:
                 await self._repeat(name, "scored")
-            if name not in self._searches or self._tally.can_attain(name, planned):
+            scorecard = Scorecard(self._config, self._loads)
+            if name not in self._searches or scorecard.can_attain(name, planned):
                 return
-            self._tally.withdraw(name)
+            # What was sent at that rate now serves as probes that did not hold.
+            for place, (load, _) in enumerate(self._loads):
+                if (load.run, load.kind) == (name, "scored"):
+                    probe = replace(
+                        load, kind="probe", index=self._count(name, "probe"), holds=False
+                    )
+                    self._loads[place] = probe, score_load(self._config, self._launch.gpus, probe)
             self._back_offs[name] += 1
             self._set_load(name, self._searches[name].back_off())
 
-    async def _has_enough(self, done: int) -> bool:
-        """Whether `adaptive_repeats` ends it here, ranked. A lost race ends it unranked."""
-        scores = self._tally.scores()
-        if self._trial.round is not None or self._trial.is_baseline or not scores:
-            return False
-        if self._race and (reason := await self._race(self._trial, scores)):
-            raise StepFailed(FailureKind.LOST_RACE, reason)
-        benchmark = self._config.benchmark
-        if benchmark.adaptive_repeats is None or done < benchmark.min_repeats:
-            return False
-        baseline = next((r.score for r in self._context.run.searched if r.trial.is_baseline), None)
-        if not baseline or fmean(scores) <= 0:
-            return False
-        ratio = fmean(scores) / baseline
-        relative = ratio if self._config.objectives[0].maximize else 1 / ratio
-        return relative < benchmark.adaptive_repeats.minimum_relative_score
-
     async def _sample_output(self) -> None:
-        """After the timing, for a lossy finalist and the baseline that it is compared with."""
-        if self._trial.round is None or self._config.engine.kind != "vllm":
+        """Check the text of a lossy finalist and of the baseline, once their timing is done."""
+        config, trial, wait = self._config, self._trial, self._context.clock.wait
+        if trial.round is None or not config.engine.capabilities.measures:
             return
-        quality, wait = self._config.quality, self._context.clock.wait
-        if not self._trial.is_baseline and not self._context.guide.lossy(self._trial.candidate):
+        if not trial.is_baseline and not lossy_differences(config, trial.candidate):
             return
+        quality, reruns = config.quality, self._context.run.reruns
         if quality.prompts:
             prompts = list(quality.prompts)
-            completions = await wait(self._worker.complete(prompts, quality.max_tokens))
-            self._result = replace(self._result, completions=completions)
-        evaluated = any(r.number == self._trial.number and r.evaluation for r in self._reruns)
-        if quality.command and not self._trial.is_baseline and not evaluated:
-            self._result = replace(self._result, evaluation=await wait(self._worker.evaluate()))
+            self._completions = await wait(self._worker.complete(prompts, quality.max_tokens))
+        evaluated = any(rerun.number == trial.number and rerun.evaluation for rerun in reruns)
+        if quality.command and not trial.is_baseline and not evaluated:
+            self._evaluation = await wait(self._worker.evaluate())
 
-    @property
-    def _reruns(self) -> list[TrialResult]:
-        return self._context.run.reruns
-
-    async def _repeat(self, name: str, kind: Literal["scored", "warmup"]) -> None:
-        repeat = self._next_repeat(name, kind)
-        measurement = await self._measure(self._loads[name], repeat.seed)
-        self._add(repeat, measurement)
+    async def _repeat(self, name: str, kind: RepeatKind) -> None:
+        measurement = await self._measure(self._runs[name], self._next_seed(name, kind))
+        self._add(name, kind, measurement)
         self._apply_failure_policy(measurement.levels)
 
     def _apply_failure_policy(self, levels: Sequence[LoadLevel]) -> None:
@@ -188,12 +208,14 @@ class Attempt:
 
     @property
     def _context_length(self) -> int | None:
-        return self._result.server.max_model_len if self._result.server else None
+        return self._server.max_model_len if self._server else None
 
-    def _next_repeat(self, name: str, kind: Literal["scored", "warmup", "probe"]) -> Repeat:
-        index = self._tally.count(name, kind)
-        seed = self._context.seed(kind, self._stage, name, index, self._back_offs[name])
-        return Repeat(name, index, seed, levels=[], seconds=0.0, kind=kind)
+    def _count(self, name: str, kind: RepeatKind) -> int:
+        return sum((load.run, load.kind) == (name, kind) for load, _ in self._loads)
+
+    def _next_seed(self, name: str, kind: RepeatKind) -> int:
+        index = self._count(name, kind)
+        return self._context.seed(kind, self._stage, name, index, self._back_offs[name])
 
     async def _measure(
         self, load: BenchmarkRun, seed: int, give_up: Backlog | None = None
@@ -205,43 +227,50 @@ class Attempt:
         return replace(measurement, levels=[steady(level) for level in measurement.levels])
 
     def _keep_to_budget(self, load: BenchmarkRun) -> None:
-        """A study that has no result yet goes on: a late answer is worth more than none."""
+        """End the trial if this load would pass the budget, unless the study has no result yet."""
         budget, context = self._config.optimization.budget, self._context
         if budget is None:
             return
-        lengths = [repeat.seconds for repeat in self._tally.repeats if repeat.run == load.name][-1:]
+        lengths = [repeat.seconds for _, repeat in self._loads if repeat.run == load.name][-1:]
         if (workload := load.workload) and workload.rate and workload.requests:
             lengths.append(workload.requests / workload.rate)
         late = context.clock.now() + max(lengths, default=0.0) > budget
         if late and any(result.state == "complete" for result in context.run.searched):
             raise StepFailed(FailureKind.OUT_OF_TIME, "its next load would end after the budget")
 
-    def _add(self, repeat: Repeat, measurement: Measurement) -> None:
-        self._context.run.keep(self._trial, repeat, measurement)
-        repeat = self._tally.add(repeat, measurement)
-        if repeat.kind == "scored":
+    def _add(
+        self, name: str, kind: RepeatKind, measurement: Measurement, holds: bool | None = None
+    ) -> None:
+        index, seed = self._count(name, kind), self._next_seed(name, kind)
+        load = SentLoad(name, kind, index, seed, measurement, holds)
+        self._context.run.keep(self._trial, load)
+        limit = self._config.benchmark.max_failure_percentage
+        ranked = kind == "scored" and not check_failures(measurement.levels, limit)
+        repeat = score_load(self._config, self._launch.gpus, load, ranked)
+        self._loads.append((load, repeat))
+        if kind == "scored":
             self._warnings += measurement.warnings
-        self._context.observer.measured(self._worker.slot.name, self._trial, repeat)
+        self._context.observer.measured(self._slot.name, self._trial, repeat)
 
     def _set_load(self, name: str, found: Probe | None) -> None:
         if found is None:
             raise StepFailed(FailureKind.MISSED_SLO, self._searches[name].missed)
-        self._loads[name] = self._loads[name].at_rate(found.rate, found.requests)
+        self._runs[name] = self._runs[name].at_rate(found.rate, found.requests)
 
     def _first_guess(self, run: BenchmarkRun) -> float | None:
-        """The nearest trial's capacity, scaled by how the model expects ours to differ from it."""
-        ours = self._trial.candidate
+        """Return the nearest trial's capacity, scaled by the predicted difference from ours."""
+        ours, predictor = self._trial.candidate, self._context.predictor
 
         def distance(other: TrialResult) -> int:
-            mine, theirs = ours.params | ours.env, other.candidate.params | other.candidate.env
-            return sum(mine.get(name) != theirs.get(name) for name in mine.keys() | theirs.keys())
+            theirs = other.candidate
+            return len(changed(ours.params | ours.env, theirs.params | theirs.env))
 
         known = [r for r in reversed(self._context.run.searched) if run.name in r.capacity]
-        expected = self._context.guide.capacity(ours, run)
+        expected = predictor.capacity(self._launch, run)
         if not known:
             return expected
         nearest = min(known, key=distance)
-        expected_there = self._context.guide.capacity(nearest.candidate, run)
+        expected_there = predictor.capacity(self._config.launch(nearest.candidate), run)
         scale = expected / expected_there if expected and expected_there else 1.0
         return nearest.capacity[run.name] * scale
 
@@ -255,7 +284,7 @@ class Attempt:
         await clock.elapse(outcome.seconds)
         return outcome
 
-    def _hear(self, event: Event) -> None:
+    def _forward(self, event: Event) -> None:
         if isinstance(event, LogText):
             self._context.run.log(self._trial, event)
         self._context.observer.event(self._worker.slot.name, event)

@@ -13,7 +13,6 @@ from optiserve.cluster.datasets import local_files, relocate
 from optiserve.cluster.placement import cluster_nodes
 from optiserve.cluster.pool import ray_workers
 from optiserve.engines.vllm.engine import VllmEngine
-from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
 from optiserve.records.failure import FailureKind, StepFailed
 from tests.cluster.ray_cluster import ray_cluster
@@ -82,7 +81,7 @@ def test_workers_reserve_like_gpus_and_get_their_nodes_environment(standin, clus
     notices = []
 
     async def launch(workers):
-        await asyncio.gather(*(worker.launch(Candidate(), 0) for worker in workers))
+        await asyncio.gather(*(worker.launch(study_of(standin).launch(), 0) for worker in workers))
 
     with joined(standin, cluster.address, notices.append, max_parallel_trials=3) as (workers, _):
         asyncio.run(launch(workers))
@@ -116,7 +115,7 @@ def test_a_dataset_reaches_a_worker_that_cannot_see_it(standin, cluster, tmp_pat
     monkeypatch.chdir(tmp_path)
 
     async def trial(worker, run):
-        await worker.launch(Candidate(), 0)
+        await worker.launch(study_of(standin).launch(), 0)
         # A path that leads to the file in this process alone.
         run = relocate(run, dict.fromkeys(local_files(run), "/proc/self/cwd/d.jsonl"))
         assert local_files(run) == ["/proc/self/cwd/d.jsonl"]
@@ -131,7 +130,7 @@ def test_a_dataset_reaches_a_worker_that_cannot_see_it(standin, cluster, tmp_pat
 @pytest.mark.slow
 def test_a_lost_nodes_worker_comes_back_on_a_like_card_or_not_at_all(standin, monkeypatch):
     async def lose(worker, run):
-        await worker.launch(Candidate(), 0)
+        await worker.launch(study_of(standin).launch(), 0)
         cluster.kill_node(worker.slot.node)
         assert standin.survivors(within=60) == []
         with pytest.raises(StepFailed) as caught:

@@ -24,7 +24,7 @@ from tests.studies import ROOT, two_workers
 
 DRIVER = """
 import asyncio, signal, sys, time
-from tests.cluster.test_pool import Candidate, pool_of, study_of
+from tests.cluster.test_pool import pool_of, study_of
 from tests.standin.harness import StandIn
 
 told = []
@@ -32,7 +32,7 @@ for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
     signal.signal(number, lambda *_: told.append(True))
 config = study_of(StandIn(sys.argv[1]), "stubborn_server; stubborn_engine")
 with pool_of(config) as (worker,):
-    asyncio.run(worker.launch(Candidate(), 0))
+    asyncio.run(worker.launch(config.launch(), 0))
     for _ in range(3):
         print("waiting", flush=True)
         while not told:
@@ -81,7 +81,7 @@ def test_two_workers_serve_at_once_and_share_no_device_or_port(standin, monkeypa
     async def trial(worker, seats):
         events = []
         worker.listener = events.append
-        await worker.launch(Candidate({"max-num-seqs": seats}), 0)
+        await worker.launch(config.launch(Candidate({"max-num-seqs": seats})), 0)
         assert events[0] == Progress("launching")
         assert any(isinstance(e, LogText) and "KV cache size" in e.text for e in events)
         return await worker.measure(config.benchmark.runs[0], 0)
@@ -116,7 +116,7 @@ def test_fault_02_a_killed_actor_takes_its_server_along_and_is_replaced(standin)
     run = config.benchmark.runs[0]
 
     async def trial(worker):
-        await worker.launch(Candidate(), 0)
+        await worker.launch(config.launch(), 0)
         measuring = asyncio.ensure_future(worker.measure(run, 0))
         await asyncio.to_thread(standin.wait_for, "child")
         (actor,) = [p for p in ray_of(psutil.Process())[0] if "EngineActor" in p.cmdline()[0]]
@@ -127,7 +127,7 @@ def test_fault_02_a_killed_actor_takes_its_server_along_and_is_replaced(standin)
         assert standin.survivors(within=30) == []
         await worker.stop()
         assert await worker.revive()
-        await worker.launch(Candidate(), 0)
+        await worker.launch(config.launch(), 0)
         assert len((await worker.measure(run, 0)).levels[0].requests) == 8
 
     with pool_of(config) as (worker,):
@@ -143,17 +143,17 @@ def test_a_step_can_be_stopped_or_cancelled_from_a_thread_with_a_long_temp_path(
     config = study_of(standin, "slow_start if launch<3")
 
     async def trials(worker):
-        launching = asyncio.ensure_future(worker.launch(Candidate(), 0))
+        launching = asyncio.ensure_future(worker.launch(config.launch(), 0))
         await asyncio.to_thread(standin.wait_for, "engine")
         await worker.stop()
         with pytest.raises(StepFailed):
             await launching
-        launching = asyncio.ensure_future(worker.launch(Candidate(), 0))
+        launching = asyncio.ensure_future(worker.launch(config.launch(), 0))
         await asyncio.to_thread(standin.wait_for, "engine", 2)
         launching.cancel()
         await worker.stop()
         assert standin.survivors() == []
-        return await worker.launch(Candidate(), 0)
+        return await worker.launch(config.launch(), 0)
 
     def study():
         with pool_of(config) as (worker,):

@@ -102,7 +102,9 @@ def test_several_objectives_take_their_natural_direction_and_stop_racing():
 
 def test_a_json_flag_that_is_tuned_whole_replaces_its_fixed_fields():
     config = study(server={"sc.method": "ngram"}, tune={"speculative-config": [None]})
-    assert config.settings(Candidate({"speculative-config": None})) == {"speculative-config": None}
+    assert config.launch(Candidate({"speculative-config": None})).settings == {
+        "speculative-config": None
+    }
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from optiserve.commands.init import Wishes, starter_study
+from optiserve.commands.init import InitOptions, starter_study
 from optiserve.formats.detect import import_text
 from optiserve.records.errors import InputError
 from optiserve.study.loading import load_config
@@ -12,9 +12,9 @@ from optiserve.study.loading import load_config
 def convert(tmp_path):
     """The study that `init --from` writes, loaded again, and its remarks."""
 
-    def run(text, **wishes):
+    def run(text, **options):
         imported = import_text(textwrap.dedent(text), "source.yaml", tmp_path)
-        starter = starter_study(Wishes(**wishes), imported)
+        starter = starter_study(InitOptions(**options), imported)
         assert "hush" not in starter.text
         (tmp_path / "study.yaml").write_text(starter.text, "utf-8")
         return load_config(tmp_path / "study.yaml"), "\n".join(starter.remarks)

@@ -5,7 +5,6 @@ import pytest
 
 from optiserve.gpus.nvml import find_gpus, gpu_meter, visible_gpus
 from optiserve.gpus.sampling import FreeMemory, gpu_usage
-from optiserve.records.candidate import Candidate
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Gpu, Slot
 from tests.engines.vllm.rig import rig, study_of
@@ -85,12 +84,12 @@ def test_memory_that_is_released_late_is_waited_for(cards):
 def test_a_trial_is_sampled_and_the_next_is_not_launched_onto_held_memory(cards, standin):
     with rig(study_of(standin), Slot("w", ("1", "0"))) as r:
         assert [gpu.index for gpu in r.engine.prepare().gpus] == [1, 0]
-        r.engine.launch(Candidate(), 0)
+        r.launch()
         cards[1].used, cards[1].utilization, cards[0].utilization = 22, 80, 10
         usage = r.engine.measure(r.run, 0).gpu
         assert (usage.memory_peak_gib, usage.watts) == (22, 70)
         assert usage.utilization_mean == pytest.approx(0.8)
         with pytest.raises(StepFailed, match=r"GPU 1 has 2\.0 GiB free") as caught:
-            r.engine.launch(Candidate(), 0)
+            r.launch()
     assert caught.value.failure.kind is FailureKind.GPU_BUSY
     assert len(standin.launches()) == 1

@@ -4,7 +4,8 @@ import os
 from collections import Counter
 
 from optiserve.config.benchmark import BenchmarkRun
-from optiserve.load.generator import Target, load_generator
+from optiserve.load.generator import Target
+from optiserve.load.registry import load_generator
 from optiserve.records.events import LogText
 from optiserve.study.loading import parse_config
 

@@ -5,6 +5,7 @@ import pytest
 
 from optiserve.load import client
 from optiserve.records.request import LoadLevel, Request
+from optiserve.report.notices import describe
 
 
 @pytest.mark.parametrize(("share", "warned"), [(0.98, True), (0.5, False)])
@@ -18,7 +19,9 @@ def test_a_client_that_fills_a_core_brings_a_warning(monkeypatch, share, warned)
     for _ in range(4):
         bottleneck.sample()
         now.seconds += 1
-    assert ["whole core" in warning for warning in bottleneck.warnings([])] == [True] * warned
+    assert ["whole core" in describe(warning) for warning in bottleneck.warnings([])] == [
+        True
+    ] * warned
 
 
 @pytest.mark.parametrize(("late", "warned"), [(5, False), (6, True)])

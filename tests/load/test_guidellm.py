@@ -15,6 +15,7 @@ from scipy import stats
 
 from optiserve.records.errors import InputError
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.report.notices import describe
 from optiserve.scoring.metrics import measured, summarize
 from optiserve.scoring.policy import check_failures
 from tests.load.driver import Driver, serve, statuses, workload
@@ -205,7 +206,7 @@ def test_requests_sent_late_bring_a_warning(guidellm, standin):
     profile = {"kind": "constant", "rate": 200, "max_concurrency": 1}
     with serve(standin, STANDIN_TTFT="0.05") as url:
         warnings = guidellm.run(url, passed(profile, max_requests=10)).warnings
-    assert any("ms late" in warning for warning in warnings)
+    assert any("ms late" in describe(warning) for warning in warnings)
 
 
 def test_fault_11_a_hung_guidellm_is_ended_with_its_children_and_blamed(guidellm, standin):

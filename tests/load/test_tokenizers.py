@@ -67,7 +67,7 @@ def test_a_broken_tokenizer_is_refused_before_any_launch(standin, engine):
 def test_a_tuned_tokenizer_is_refused_before_its_own_launch(standin, tmp_path):
     tune = {"tokenizer": {"values": [str(standin.model), str(tmp_path)]}}
     with rig(study_of(standin, tune=tune)) as made, pytest.raises(InputError, match="tokenizer"):
-        made.engine.launch(Candidate({"tokenizer": str(tmp_path)}), seed=0)
+        made.launch(Candidate({"tokenizer": str(tmp_path)}))
     assert standin.launches() == []
 
 

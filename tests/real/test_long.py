@@ -6,6 +6,7 @@ import shlex
 import pytest
 from huggingface_hub import snapshot_download
 
+from optiserve.report.notices import describe
 from optiserve.scoring.quality import check_output
 from optiserve.store.stored import read_run
 from tests.network_trace import outside, traced_addresses
@@ -81,7 +82,7 @@ def test_the_output_check_passes_the_same_weights_and_fails_random_ones(checked)
     assert not damaged.passed
     verdict = checked.state.verdict
     assert verdict.winner != launches["dummy"][0].number
-    assert any("failed the output check" in note for note in verdict.notes)
+    assert any("failed the output check" in note for note in verdict.worded(describe).notes)
 
 
 @pytest.mark.parametrize("form", ["command", "vllm-config"])

@@ -93,7 +93,7 @@ def launched(vllm, settings, folder, standin):
     program.chmod(0o755)
     config = study_of(standin, server=settings, execution={"vllm_command": [str(program)]})
     with rig(config) as r, pytest.raises(StepFailed):
-        r.engine.launch(Candidate(), 0)
+        r.launch()
     return (folder / "caught").read_text().splitlines()
 
 

@@ -6,6 +6,7 @@ import optiserve
 from optiserve.commands.rescore import rescore
 from optiserve.engines.simulated.engine import SimulatedEngine
 from optiserve.records.errors import InputError
+from optiserve.report.notices import describe
 from optiserve.store.stored import read_run
 from tests.report.runs import command, quick_run, small_run
 from tests.studies import run_here, simulated_study
@@ -64,8 +65,8 @@ def test_repeats_that_never_ran_are_not_made_up(tmp_path, monkeypatch):
 
     lenient = read_run(rescore(stored, {}, {"max_failure_percentage": "2%"}))
     assert lenient.state.verdict.outcome == "no_result"
-    assert "ended it after 1 scored repeat" in lenient.searched[1].failure.message
-    assert any("--min-repeats 1" in note for note in lenient.state.verdict.notes)
+    assert "ended it after 1 scored repeat" in str(lenient.searched[1].failure)
+    assert any("--min-repeats 1" in note for note in lenient.state.verdict.worded(describe).notes)
 
     ranked = read_run(rescore(lenient, {}, {"min_repeats": 1}))
     assert (ranked.state.verdict.outcome, ranked.state.verdict.winner) == ("inconclusive", 1)
@@ -76,7 +77,7 @@ def test_a_searched_capacity_is_not_passed_off_as_the_new_slos(tmp_path):
     stored = quick_run(tmp_path, workload=workload, slo={"ttft": "300ms"})
     looser = read_run(rescore(stored, {"ttft": "1s"}, {}))
     assert "loads found for the old SLO" in looser.state.verdict.summary
-    assert any("cannot be rescored" in note for note in looser.state.verdict.notes)
+    assert any("cannot be rescored" in note for note in looser.state.verdict.worded(describe).notes)
     assert not any(result.capacity for result in looser.searched)
 
 

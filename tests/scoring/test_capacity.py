@@ -12,8 +12,10 @@ from optiserve.config.benchmark import Workload
 from optiserve.config.study import Slo
 from optiserve.records.measurement import Measurement
 from optiserve.records.request import LoadLevel, Request
-from optiserve.scoring.capacity import MOST_PROBES, LoadSearch, Probe, steady
+from optiserve.report.notices import describe
+from optiserve.scoring.capacity import MOST_PROBES, LoadSearch, Probe
 from optiserve.scoring.metrics import summarize
+from optiserve.scoring.probe import steady
 from tests.engines.simulated.rig import Launched, workload
 
 WORKLOAD = Workload(prompt_tokens=64, output_tokens=11)
@@ -109,7 +111,9 @@ def test_short_loads_find_a_slow_servers_capacity_in_a_fraction_of_the_time_and_
     assert sum(q.seconds for q in hurried) < 0.35 * sum(q.seconds for q in full)
     rate = median(search.result().rate for search in searches)
     assert rate == pytest.approx(2 * one_seat_capacity(5), rel=0.15)
-    assert all("requests a load, which place" in search.warnings[0] for search in searches)
+    assert all(
+        "requests a load, which place" in describe(search.warnings[0]) for search in searches
+    )
     assert not any(search.warnings for search in patient)
 
 
@@ -135,7 +139,7 @@ def test_too_few_requests_for_a_steady_state_are_not_taken_for_a_huge_capacity()
     search = Queue(1000, 2.0).search(Slo(e2e="10s"), requests=60)
 
     assert 3 < search.result().rate < 60 / (2 * 2.0)
-    assert "workload.requests (60) is too few" in search.warnings[0]
+    assert "workload.requests (60) is too few" in describe(search.warnings[0])
 
 
 @pytest.mark.parametrize(("attainment", "fewest"), [(0.9, 100), (0.95, 200), (0.99, 1000)])

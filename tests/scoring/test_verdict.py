@@ -1,11 +1,15 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from optiserve.records.candidate import Candidate
 from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.measurement import Completion, Evaluation
+from optiserve.records.trial import Trial
+from optiserve.report.notices import describe
 from optiserve.scoring.drift import drift, find_drift
 from optiserve.scoring.gain import dunnett_critical, gains
 from optiserve.scoring.verdict import decide
@@ -26,7 +30,10 @@ def verdict_of(rounds, searched=None, config=CONFIG, lossy=None):
             fields = outcome if isinstance(outcome, dict) else {"score": outcome}
             reruns.append(launch(number, round=index, **fields))
     searched = searched or [launch(number, 10.0) for number in rounds]
-    return decide(config, searched, reruns, lossy or {})
+    for number, (flag,) in (lossy or {}).items():
+        changed = Trial(number, Candidate({flag: "fp8"}))
+        searched = [replace(r, trial=changed) if r.number == number else r for r in searched]
+    return decide(config, searched, reruns)
 
 
 def test_one_comparison_needs_students_t_and_two_need_dunnetts():
@@ -84,13 +91,13 @@ def test_a_minimised_objective_gains_by_falling():
 
 
 def test_with_no_reruns_the_best_trial_is_named_but_not_crowned():
-    verdict = decide(CONFIG, [launch(0, 10.0), launch(1, 30.0)], [], {})
+    verdict = decide(CONFIG, [launch(0, 10.0), launch(1, 30.0)], [])
     assert (verdict.outcome, verdict.winner, verdict.gain) == ("inconclusive", 1, None)
 
 
 def test_if_nothing_attains_the_closest_trial_is_named():
     searched = [launch(n, failure=MISS, violations={"slo": v}) for n, v in enumerate([0.5, 0.1])]
-    verdict = decide(CONFIG, searched, [], {})
+    verdict = decide(CONFIG, searched, [])
     assert verdict.outcome == "no_result"
     assert "trial 1" in verdict.summary
     assert "slo.ttft" in verdict.summary
@@ -114,7 +121,7 @@ def test_each_kind_of_drift_is_reported():
 
 def test_the_drift_that_earned_a_round_is_reported_even_if_that_round_undid_it():
     verdict = verdict_of({0: [10.0, 9.3, 10.0], 1: [10.0, 10.0, 10.0]})
-    assert "the baseline moved -7.0%" in " ".join(verdict.notes)
+    assert "the baseline moved -7.0%" in " ".join(verdict.worded(describe).notes)
 
 
 def says(likely, probability):
@@ -136,7 +143,7 @@ def test_a_lossy_finalist_wins_only_if_its_output_holds(output, winner, said):
     rounds = {0: [baseline] * 2, 1: [{"score": 20.0, **output}] * 2}
     verdict = verdict_of(rounds, lossy={1: ["kv-cache-dtype"]})
     assert verdict.winner == winner
-    assert said in " ".join(verdict.notes)
+    assert said in " ".join(verdict.worded(describe).notes)
 
 
 def test_a_baseline_that_broke_in_a_round_is_not_kept_over_a_finalist_that_held():
@@ -156,6 +163,8 @@ def test_a_latency_that_fell_is_not_worded_as_a_rise():
 
 def test_an_output_check_that_could_not_be_made_does_not_ask_for_keys_that_are_set():
     config = config_with(quality={"prompts": ["Hello"]})
-    (note,) = verdict_of({1: [10.0, 10.0]}, config=config, lossy={1: ["dtype"]}).notes
+    (note,) = (
+        verdict_of({1: [10.0, 10.0]}, config=config, lossy={1: ["dtype"]}).worded(describe).notes
+    )
     assert "Accuracy was not tested" in note
     assert "needs a baseline" in note

@@ -7,6 +7,7 @@ import pytest
 
 from optiserve.records.candidate import Candidate
 from optiserve.records.trial import Trial
+from optiserve.report.notices import describe
 from optiserve.search.gaussian_process import GaussianProcess
 from optiserve.search.priors import EarlierRun, Guess
 from optiserve.search.samplers.auto import AutoSampler
@@ -99,7 +100,7 @@ def test_it_stops_early_and_says_why_unless_racing_is_off():
         return len(drive(search, lambda p: 10.0 + p["x"], baseline=5.0)), search.stop_reason
 
     launches, reason = run(sampler="auto", trials=30)
-    assert launches < 20 and reason.startswith("stopped early")
+    assert launches < 20 and describe(reason).startswith("stopped early")
     assert run(sampler="auto", trials=30, benchmark={"racing": False})[0] == 30
 
 

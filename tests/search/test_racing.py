@@ -21,27 +21,27 @@ def field(scatter=0.01, neighbours=0, **sections):
 
 def test_a_trial_races_against_the_last_finalist():
     search, _, trial = field()
-    assert search.lost_race(trial, [91.0], 0) is None
-    assert "85 after 1 repeat, against 90 for trial 2" in search.lost_race(trial, [85.0], 0)
-    assert search.lost_race(replace(trial, round=1), [85.0], 0) is None
+    assert search.race(trial, [91.0], 0) is None
+    assert "85 after 1 repeat, against 90 for trial 2" in search.race(trial, [85.0], 0).lost
+    assert search.race(replace(trial, round=1), [85.0], 0) is None
 
 
 def test_noisy_repeats_earn_more_patience():
     search, _, trial = field(scatter=0.2)
-    assert search.lost_race(trial, [85.0], 0) is None
+    assert search.race(trial, [85.0], 0) is None
 
 
 def test_only_like_contention_sets_the_bar():
     search, _, trial = field(neighbours=3)
-    assert search.lost_race(trial, [85.0], 3)
-    assert search.lost_race(trial, [85.0], 0) is None
-    assert search.lost_race(trial, [10.0], 7) is None
+    assert search.race(trial, [85.0], 3)
+    assert search.race(trial, [85.0], 0) is None
+    assert search.race(trial, [10.0], 7) is None
 
 
 def test_a_latency_loses_by_being_high():
     search, _, trial = field(optimization={"objectives": ["time_to_first_token_ms"]})
-    assert search.lost_race(trial, [70.0], 0) is None
-    assert search.lost_race(trial, [99.0], 0)
+    assert search.race(trial, [70.0], 0) is None
+    assert search.race(trial, [99.0], 0)
 
 
 def test_a_lost_race_is_pruned_with_its_intermediate_values_and_unranked():
@@ -62,7 +62,7 @@ def test_the_bar_is_higher_while_many_trials_are_left():
     def verdict(trials):
         search, _ = search_of(config_of(PLANE, "auto", trials, server={"x": 3, "y": 3}))
         search.tell(result_of(search.baseline(), 100.0))
-        return search.lost_race(search.ask(anywhere), [101.0], 0)
+        return search.race(search.ask(anywhere), [101.0], 0)
 
-    assert "later trials are expected to pass both" in verdict(30)
+    assert "later trials are expected to pass both" in verdict(30).lost
     assert verdict(15) is None

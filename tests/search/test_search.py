@@ -4,6 +4,7 @@ import pytest
 from optuna.trial import TrialState
 
 from optiserve.records.failure import Failure, FailureKind
+from optiserve.report.notices import describe
 from tests.search.rig import PLANE, Rules, anywhere, config_of, drive, hill, result_of, search_of
 
 GP = pytest.param("gp", marks=pytest.mark.slow)
@@ -30,7 +31,7 @@ def test_six_points_and_four_workers_make_six_launches_and_a_clean_stop(sampler)
     assert len({trial.candidate.key for trial in launched}) == 6
     assert [trial.number for trial in launched] == [1, 2, 3, 4, 5, 6]
     assert [trial.state for trial in study.trials] == [TrialState.COMPLETE] * 7
-    assert search.stop_reason == "every candidate in the space was tried"
+    assert describe(search.stop_reason) == "every candidate in the space was tried"
 
 
 def test_optuna_stores_real_names_and_exact_values(tmp_path):
@@ -106,7 +107,7 @@ def test_finalists_come_from_the_front_in_order_of_the_first_objective(sampler):
     assert {one.number for one in finalists} == {trial.number for trial in study.best_trials}
     assert 1 < len(finalists) < len(results)
     assert finalists == sorted(finalists, key=lambda one: -one.score)
-    assert search.lost_race(results[0].trial, [0.1], 0) is None
+    assert search.race(results[0].trial, [0.1], 0) is None
 
 
 def test_no_server_is_launched_twice_under_another_spelling():
@@ -161,7 +162,7 @@ def test_a_huge_space_that_is_all_refused_ends_with_the_reason():
     tune = {name: {"min": 1, "max": 1000, "step": 1} for name in "abcd"}
     search, _ = search_of(config_of(tune, "random", 5), screen=Rules(refuse=lambda params: True))
     assert search.ask(anywhere) is None
-    assert search.stop_reason.endswith("could be launched: too large")
+    assert describe(search.stop_reason).endswith("could be launched: too large")
 
 
 @pytest.mark.parametrize("sampler", ["auto", "tpe", "nsga2"])
@@ -192,7 +193,7 @@ def test_one_at_a_time_sweeps_memory_then_seats_then_tokens_and_keeps_each_best(
     results = drive(search, lambda p: 100 * p[names[0]] - abs(p[names[1]] - 32), baseline=64.0)
     swept = [tuple(result.candidate.params[name] for name in names) for result in results]
     assert swept == [(0.9, 16, 1024), (0.9, 32, 1024), (0.9, 64, 1024), (0.9, 32, 2048)]
-    assert search.stop_reason == "every setting was swept"
+    assert describe(search.stop_reason) == "every setting was swept"
 
 
 def test_one_at_a_time_keeps_a_curve_clean_when_a_better_result_comes_late():

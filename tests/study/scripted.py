@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from optiserve.cluster.local_worker import LocalWorker
 from optiserve.records.machine import Machine, Slot
 from optiserve.records.measurement import Measurement, ServerFacts
+from optiserve.report.notices import describe
 from optiserve.search.search import Search
 from optiserve.store.database import create_study
 from optiserve.store.memory import MemoryRun
@@ -39,7 +40,7 @@ class Script:
         self.serve, self.start = serve, start
         self.launches = []
         self.clock = VirtualClock()
-        self.run = MemoryRun.of(self.config, seed=3)
+        self.run = MemoryRun.of(self.config, 3, describe)
         self.study = create_study(self.config, None, "scripted")
         slots = [
             Slot(name, tuple(devices), node=name if apart else "")
@@ -60,9 +61,9 @@ class _Engine:
     def prepare(self):
         return Machine()
 
-    def launch(self, candidate, seed):
+    def launch(self, launch, seed):
         assert self._launch is None, "a worker's last server must be stopped before its next"
-        self._launch = Launch(self._slot.name, candidate.params, self._script.clock.now())
+        self._launch = Launch(self._slot.name, launch.candidate.params, self._script.clock.now())
         self._script.launches.append(self._launch)
         return ServerFacts(self._script.start(self._launch))
 

@@ -5,6 +5,7 @@ from optuna.trial import TrialState
 
 from optiserve.records.errors import OptiserveError
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.report.notices import describe
 from tests.scoring.samples import level
 from tests.study.scripted import LAUNCH_SECONDS, Script
 
@@ -89,7 +90,7 @@ def test_drift_is_reported_and_earns_one_more_round():
     script = Script(lambda launch: by_seats(launch) - int(launch.began / 50))
     verdict = script.play()
     assert max(rerun.trial.round for rerun in script.run.reruns) == 3
-    assert any("the baseline moved -" in note for note in verdict.notes)
+    assert any("the baseline moved -" in note for note in verdict.worded(describe).notes)
 
 
 def test_a_broken_machine_is_retried_without_blame():
@@ -156,7 +157,7 @@ def test_a_fault_of_the_machine_uses_up_no_trial(failing, workers):
     script.play()
     states = [result.state for result in script.run.searched[1:]]
     assert (states.count("complete"), states.count("failed")) == (4, len(failing))
-    assert script.run.state.search_end.reason == "all 4 trials were used"
+    assert describe(script.run.state.search_end.reason) == "all 4 trials were used"
 
 
 def test_a_machine_that_keeps_failing_ends_the_study_and_leaves_it_all_of_its_trials():
@@ -239,7 +240,7 @@ def test_a_baseline_is_measured_whole_however_short_the_budget_and_names_one_tha
     script = Script(by_seats, optimization={"budget": 60})
     verdict = script.play()
     assert [len(result.scores) for result in script.run.searched] == [3]
-    assert "no time for a tuned trial. Raise it to 15m or more" in verdict.notes[0]
+    assert "no time for a tuned trial. Raise it to 15m or more" in verdict.worded(describe).notes[0]
     assert Script(by_seats, optimization={"budget": "15m"}).play().outcome == "better"
 
 
@@ -253,13 +254,15 @@ def test_a_rerun_that_the_budget_cuts_does_not_count_against_its_finalist(slow, 
     assert script.clock.now() <= 1000
     assert script.run.reruns[-1].out_of_time
     assert (verdict.outcome, verdict.winner) == (outcome, 1)
-    assert verdict.notes == [f"The budget ran out in round {round_} of the finalists."]
+    assert verdict.worded(describe).notes == [
+        f"The budget ran out in round {round_} of the finalists."
+    ]
 
 
 def test_a_fixed_rate_that_the_baseline_serves_whole_earns_the_advice_to_search_the_load():
     verdict = Script(lambda launch: level(100, rate=10.0)).play()
     assert verdict.outcome == "keep_baseline"
-    assert any("load: capacity" in note for note in verdict.notes)
+    assert any("load: capacity" in note for note in verdict.worded(describe).notes)
 
 
 def test_fault_22_six_points_four_workers_twenty_trials():
@@ -287,7 +290,7 @@ def test_a_search_that_lost_its_only_large_worker_says_so_and_stays_open():
     script = Script(by_seats, start, {"small": "0", "large": "12"}, tune=layouts)
     verdict = script.play()
     assert len(script.run.searched) < 11
-    assert any("cut short" in note for note in verdict.notes)
+    assert any("cut short" in note for note in verdict.worded(describe).notes)
     assert script.run.state.search_end is None
 
 
@@ -296,4 +299,4 @@ def test_a_latency_objective_earns_no_advice_to_search_the_load():
     optimization = {"objectives": [latency, "goodput"]}
     verdict = Script(lambda launch: level(100, rate=10.0), optimization=optimization).play()
     assert verdict.outcome == "keep_baseline"
-    assert verdict.notes == []
+    assert verdict.worded(describe).notes == []

@@ -123,5 +123,5 @@ def test_the_finalists_stay_whatever_the_second_measurement_gives(number, second
     first = script.play()
     script.run.missing = [script.run.searched.pop(number).trial]
     again, script.launches = True, []
-    assert replace(script.play(), notes=first.notes) == first
+    assert replace(script.play(), notices=first.notices) == first
     assert [launch.params for launch in script.launches] == [{"max-num-seqs": number}]

@@ -159,7 +159,7 @@ def test_a_damaged_trial_file_is_named_and_the_rest_stays_readable(study):
 def test_a_run_of_a_later_format_is_refused(study):
     halted(study, 1)
     state = latest(study) / "run.json"
-    state.write_text(json.dumps({**json.loads(state.read_text()), "format_version": 2}))
+    state.write_text(json.dumps({**json.loads(state.read_text()), "format_version": 3}))
     with pytest.raises(InputError, match="Upgrade optiserve"):
         read_run(latest(study))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from optiserve.config.benchmark import BenchmarkRun
-from optiserve.records.candidate import Candidate
+from optiserve.records.candidate import Candidate, Launch
 from optiserve.records.errors import OptiserveError
 from optiserve.records.events import Emit
 from optiserve.records.failure import FailureKind, StepFailed
@@ -39,12 +39,12 @@ class ReplayEngine:
     def prepare(self) -> Machine:
         return Machine()
 
-    def launch(self, candidate: Candidate, seed: int) -> ServerFacts:
-        score = self._recording.score(candidate)
+    def launch(self, launch: Launch, seed: int) -> ServerFacts:
+        score = self._recording.score(launch.candidate)
         if score is None:
             raise StepFailed(FailureKind.CRASHED, "its row has no score", LAUNCH_SECONDS)
         # Repeat k has one seed in all trials, so noise drawn from it would cancel between them.
-        self._random = random.Random(f"{seed} {candidate.key}")
+        self._random = random.Random(f"{seed} {launch.candidate.key}")
         self._level = score * self._jitter(self._recording.noise / 2)
         return ServerFacts(LAUNCH_SECONDS)
 

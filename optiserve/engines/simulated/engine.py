@@ -18,7 +18,7 @@ from optiserve.plan.model import read_model
 from optiserve.plan.planner import Planner
 from optiserve.plan.shape import ModelShape
 from optiserve.plan.step_time import StepTime
-from optiserve.records.candidate import Candidate
+from optiserve.records.candidate import Launch
 from optiserve.records.engine import EngineFactory
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
@@ -37,7 +37,7 @@ COMPILE_SECONDS_PER_LAYER = 1.0
 CAPTURE_SECONDS_PER_LAYER = 0.4
 
 
-def simulated_factory(config: StudyConfig) -> EngineFactory:
+def simulated_factory(config: StudyConfig) -> EngineFactory[BenchmarkRun]:
     """Reads the model's shape, once, here. Raises `InputError` for a study that it cannot run."""
     check_simulable(config)
     shape = read_model(config.model, config.server, simulated=True)
@@ -85,11 +85,11 @@ class SimulatedEngine:
         )
         return Machine(tuple(gpus))
 
-    def launch(self, candidate: Candidate, seed: int) -> ServerFacts:
+    def launch(self, launch: Launch, seed: int) -> ServerFacts:
         self._emit(Progress("launching"))
-        settings = self._config.settings(candidate)
+        settings = launch.settings
         try:
-            plan = self._planner.fit(settings, self._config.environment(candidate))
+            plan = self._planner.fit(settings, launch.env)
         except InputError as error:
             raise StepFailed(FailureKind.INVALID_ARGUMENT, str(error), IMPORT_SECONDS) from None
         seconds = IMPORT_SECONDS + (plan.weights_gib or 0) / LOAD_GIB_PER_SECOND

@@ -9,6 +9,10 @@ from optiserve.plan.engine_args import whole
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import Settings
 from optiserve.records.measurement import Backlog, GpuUsage, Measurement, ServerCounters
+from optiserve.records.notices import (
+    Notice,
+    TrialWarning,
+)
 from optiserve.records.request import LoadLevel, Request
 from optiserve.simulation.client import Client, Frontend
 from optiserve.simulation.scheduler import Limits, Scheduler
@@ -26,20 +30,13 @@ MODELLED = frozenset(
 )
 
 
-def unmodelled(config: StudyConfig) -> list[str]:
-    """A warning for whatever the study tunes, or leans on, that simulated speed ignores."""
-    warnings = [
-        f"The simulator does not model the speed of {name}, so its values differ mostly by noise. "
-        "Tune it on real GPUs."
-        for name in (*config.tune, *config.tune_env)
-        if name not in MODELLED
-    ]
-    fixed = {name.partition(".")[0] for name, value in config.server.items() if value}
-    warnings += [
-        f"The simulator leaves out what {name} does to speed, which may be much."
-        for name in ("speculative-config", "enable-lora")
-        if name in fixed
-    ]
+def unmodelled(config: StudyConfig) -> list[Notice]:
+    """Return a warning for whatever the study tunes, or leans on, that simulated speed ignores."""
+    tuned = [name for name in (*config.tune, *config.tune_env) if name not in MODELLED]
+    given = {name.partition(".")[0] for name, value in config.server.items() if value}
+    fixed = [name for name in ("speculative-config", "enable-lora") if name in given]
+    warnings = [TrialWarning.UNMODELLED_TUNED(flag=name) for name in tuned]
+    warnings += [TrialWarning.UNMODELLED_FIXED(flag=name) for name in fixed]
     return warnings
 
 

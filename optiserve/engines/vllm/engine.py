@@ -21,34 +21,32 @@ from optiserve.engines.vllm.client import NoAnswer
 from optiserve.engines.vllm.compile_cache import turn_to_compile
 from optiserve.engines.vllm.installed import InstalledVllm, fill_in, require_vllm
 from optiserve.engines.vllm.monitor import Monitor
-from optiserve.engines.vllm.server import Launch, Server
+from optiserve.engines.vllm.server import Invocation, Server
 from optiserve.engines.vllm.weights import Weights
-from optiserve.flags.parallelism import gpus_needed
 from optiserve.flags.rendering import serve_command
 from optiserve.gpus.nvml import find_gpus
 from optiserve.gpus.sampling import FreeMemory
 from optiserve.load.client import bypass_proxy
-from optiserve.load.generator import LoadGenerator, Target, load_generator
+from optiserve.load.generator import LoadGenerator, Target
+from optiserve.load.registry import load_generator
 from optiserve.load.timeouts import benchmark_timeout
 from optiserve.load.tokenizer import Tokenizer
 from optiserve.processes.process import Process
-from optiserve.records.candidate import Candidate, FlagValue
+from optiserve.records.candidate import FlagValue, Launch
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Gpu, Machine, Slot, is_cpu_build
 from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
-from optiserve.records.phrases import CPU_CACHE_CHOSEN
+from optiserve.records.notices import (
+    Notice,
+    TrialWarning,
+)
 
 _COMPLETION_SECONDS = 600.0
 _TIMED_OUT = 124
 """The exit status that `timeout` gives."""
 _EVALUATION_LINES = 20
-_WARM_CACHE = (
-    "The prefix cache cannot be reset between repeats: that needs vLLM's development mode, which "
-    "is only turned on for a server on loopback. Repeats still send different prompts, but a "
-    "shared prefix may meet a warm cache."
-)
 
 
 class VllmEngine:
@@ -112,15 +110,15 @@ class VllmEngine:
         )
         return self._machine
 
-    def launch(self, candidate: Candidate, seed: int) -> ServerFacts:
+    def launch(self, launch: Launch, seed: int) -> ServerFacts:
         self.stop()
         self._stopped = False
         self.prepare()
         with self._step(ends_server=True):
             self._generator.warm()
-            launch, warnings = self._plan(candidate)
-            command = self._redactor.argv(launch.argv)
-            server, seconds = self._start(launch, command)
+            invocation, warnings = self._plan(launch)
+            command = self._redactor.argv(invocation.argv)
+            server, seconds = self._start(invocation, command)
             warnings += self._check_applied(server)
             self._emit(Progress("warming up"))
             server.warm_up()
@@ -137,7 +135,7 @@ class VllmEngine:
             cold = not self._caches_prefixes or server.reset_prefix_cache()
             self._emit(Progress("measuring"))
             timeout = benchmark_timeout(self._config, run)
-            target = replace(server.launch.target, cache_is_reset=cold)
+            target = replace(server.invocation.target, cache_is_reset=cold)
             monitor = Monitor(server, self._gpus, give_up, timeout, self._generator.abandon)
             try:
                 with monitor:
@@ -154,7 +152,7 @@ class VllmEngine:
                 counters=monitor.counters(),
                 gpu=monitor.gpu(),
                 abandoned=result.abandoned,
-                warnings=[*result.warnings, *([] if cold else [_WARM_CACHE])],
+                warnings=[*result.warnings, *([] if cold else [TrialWarning.CACHE_NOT_RESET()])],
                 files=result.files,
                 seconds=time.monotonic() - started,
             )
@@ -183,7 +181,7 @@ class VllmEngine:
     def evaluate(self) -> Evaluation:
         with self._step():
             server, quality = self._running(), self._config.quality
-            target = server.launch.target
+            target = server.invocation.target
             self._emit(Progress("evaluating"))
             environment = {
                 **self._client_environment(),
@@ -228,7 +226,7 @@ class VllmEngine:
         if self._machine is not None:
             self._generator.close()
 
-    def _start(self, launch: Launch, shown: Sequence[str]) -> tuple[Server, float]:
+    def _start(self, invocation: Invocation, shown: Sequence[str]) -> tuple[Server, float]:
         """The ready server, and the seconds that it took once it was its turn to start."""
 
         def wait() -> None:
@@ -236,14 +234,14 @@ class VllmEngine:
             self._emit(Progress("waiting to compile"))
 
         installation = [self._config.model, self._vllm.command, self._vllm.version]
-        with turn_to_compile(installation, launch.settings, launch.environment, wait):
+        with turn_to_compile(installation, invocation.settings, invocation.environment, wait):
             self._emit(Progress("launching"))
             # A launch that fails returns no facts, and its command is the one most wanted.
             self._log(f"optiserve: launching {shlex.join(shown)}")
             with self._starting:
                 self._refuse_if_stopped()
                 server = self._server = Server(
-                    launch, self._config.execution, self._redactor.text, self._log_lines
+                    invocation, self._config.execution, self._redactor.text, self._log_lines
                 )
             try:
                 return server, server.wait_until_ready(self._config.timeouts.startup)
@@ -251,12 +249,12 @@ class VllmEngine:
                 server.stop()  # It may still be compiling, so it goes before its turn ends.
                 raise
 
-    def _check_applied(self, server: Server) -> list[str]:
+    def _check_applied(self, server: Server) -> list[Notice]:
         """Return warnings, or end the study before it ranks a server under a false name."""
-        found = differences(server.launch.settings, self._vllm.help, server.self_report())
+        found = differences(server.invocation.settings, self._vllm.help, server.self_report())
         # A fixed floor does the same in every trial and in the export, so it misleads nobody.
         if all(each.is_block_size_raised and each.flag not in self._config.tune for each in found):
-            return [f"{each}." for each in found]
+            return [TrialWarning.BLOCK_SIZE_RAISED(difference=str(each)) for each in found]
         self.stop()
         remedy = (
             "The trial's server.log may say why. Remove that value from the study, or what vLLM "
@@ -267,11 +265,11 @@ class VllmEngine:
         message = f"The server did not start as it was asked to: {'; '.join(map(str, found))}."
         raise OptiserveError(self._redactor.text(f"{message}\n{remedy}"))
 
-    def _plan(self, candidate: Candidate) -> tuple[Launch, list[str]]:
+    def _plan(self, launch: Launch) -> tuple[Invocation, list[Notice]]:
         """Make ready what the server will need, outside its start-up limit."""
         config, slot = self._config, self._slot
-        settings, study = config.settings(candidate), config.environment(candidate)
-        devices = slot.devices[: gpus_needed(settings)]
+        settings, study = dict(launch.settings), launch.env
+        devices = slot.devices[: launch.gpus]
         host = str(settings.get("host") or config.execution.host)
         environment = environments.server_environment(
             self._user, study, settings, slot, devices, host
@@ -283,13 +281,10 @@ class VllmEngine:
         if files.offline:
             environment.setdefault("HF_HUB_OFFLINE", "1")
         visible = environment.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
-        warnings = self._claim_gpus(visible[: gpus_needed(settings)])
+        warnings = self._claim_gpus(visible[: launch.gpus])
         if self._cpu_cache_gib and not environments.sizes_cpu_cache(settings, environment):
             environment["VLLM_CPU_KVCACHE_SPACE"] = str(self._cpu_cache_gib)
-            warnings.append(
-                "vLLM's CPU build wants more memory by default than is free here, so "
-                f"{CPU_CACHE_CHOSEN}{self._cpu_cache_gib}. Set that under `env` to choose."
-            )
+            warnings.append(TrialWarning.CPU_CACHE_CHOSEN(gib=self._cpu_cache_gib))
         if not settings.get("served-model-name") and not Path(config.model).is_absolute():
             # Offline, vLLM would serve a Hub model under the name of its cache folder.
             settings["served-model-name"] = config.model
@@ -307,7 +302,7 @@ class VllmEngine:
             tokenizer_mode=tokenizer.mode,
         )
         settings |= {"host": host, "port": port}
-        launch = Launch(
+        invocation = Invocation(
             program=fill_in(self._vllm.command, slot, devices, port),
             arguments=serve_command(files.model, settings, self._vllm.help),
             settings=settings,
@@ -318,15 +313,16 @@ class VllmEngine:
             cores=slot.cores,
             stop_command=fill_in(config.execution.stop_command or (), slot, devices, port),
         )
-        return launch, warnings
+        return invocation, warnings
 
-    def _claim_gpus(self, devices: Sequence[str]) -> list[str]:
+    def _claim_gpus(self, devices: Sequence[str]) -> list[Notice]:
         if held := self._memory.wait(devices, self._config.execution.shutdown_grace):
             raise StepFailed(FailureKind.GPU_BUSY, held)
         self._gpus = find_gpus(devices)
         return [
-            f"GPU {gpu.index} is shared with another process, which disturbs timings and leaves "
-            f"{gpu.memory_free_gib:.1f} of {gpu.memory_total_gib:.1f} GiB."
+            TrialWarning.GPU_SHARED(
+                index=gpu.index, free_gib=gpu.memory_free_gib, total_gib=gpu.memory_total_gib
+            )
             for gpu in self._gpus
             if gpu.tenants
         ]

@@ -122,7 +122,7 @@ class Monitor:
                 state = self._without_stale_counts(state, last or self._before)
                 now = time.monotonic()
                 blind = self._before is None and now >= self._last_stretch
-                connections = connections_to(self._server.launch.port) if blind else 0
+                connections = connections_to(self._server.invocation.port) if blind else 0
                 self._samples.append(_Sample(now, state, read(), connections))
                 if state and self._give_up and self._give_up.exceeded(state.running, state.waiting):
                     self.gave_up = True

@@ -19,7 +19,10 @@ from optiserve.processes.process import Process
 from optiserve.records.candidate import Settings
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.measurement import ServerFacts
-from optiserve.records.phrases import KERNELS_OFF
+from optiserve.records.notices import (
+    Notice,
+    TrialWarning,
+)
 
 _POLL_SECONDS = 0.05
 _PROBE_SECONDS = 120.0
@@ -33,8 +36,8 @@ _OUR_POLLING = re.compile(r'"GET /(metrics|health) HTTP/[\d.]+" 200')
 
 
 @dataclass(frozen=True)
-class Launch:
-    """All that differs from one server to the next."""
+class Invocation:
+    """A `Launch` made ready to run on one worker: its command line, address and environment."""
 
     program: list[str]
     """The `vllm` program, or the wrapper that runs it."""
@@ -59,13 +62,13 @@ class Server:
 
     def __init__(
         self,
-        launch: Launch,
+        invocation: Invocation,
         execution: Execution,
         redact: Callable[[str], str],
         on_lines: Callable[[str], None],
     ) -> None:
-        self.launch = launch
-        target = launch.target
+        self.invocation = invocation
+        target = invocation.target
         self.client = Client(target.base_url, target.model, target.api_key, execution.health_path)
         self._execution = execution
         self._redact, self._on_lines = redact, on_lines
@@ -73,12 +76,12 @@ class Server:
         self._stopped = False
         self._started = time.monotonic()
         self._process = Process(
-            launch.argv,
-            launch.environment,
+            invocation.argv,
+            invocation.environment,
             on_lines=self._read,
             grace=execution.shutdown_grace,
-            cores=launch.cores,
-            stop_command=launch.stop_command,
+            cores=invocation.cores,
+            stop_command=invocation.stop_command,
         )
         threading.Thread(target=self._end_orphans, daemon=True).start()
 
@@ -89,7 +92,7 @@ class Server:
     @property
     def gauges_go_stale(self) -> bool:
         """Each step reports to one of several API servers, and an idle engine to none of them."""
-        return api_servers(self.launch.settings) > 1
+        return api_servers(self.invocation.settings) > 1
 
     def wait_until_ready(self, limit: float) -> float:
         """Return the seconds from the launch to its first token."""
@@ -133,7 +136,7 @@ class Server:
             context=self.client.context_length(),
         )
 
-    def facts(self, seconds: float, command: list[str], warnings: list[str]) -> ServerFacts:
+    def facts(self, seconds: float, command: list[str], warnings: list[Notice]) -> ServerFacts:
         """From `/metrics` where it has them, since a quiet log level hides the start-up lines."""
         state = self.client.state()
         cache = state.cache_config if state else {}
@@ -149,7 +152,7 @@ class Server:
         return ServerFacts(
             seconds=seconds,
             command=command,
-            port=self.launch.port,
+            port=self.invocation.port,
             kv_cache_tokens=tokens,
             kv_cache_gib=logged.get("kv_cache_gib"),
             weights_gib=logged.get("weights_gib"),
@@ -162,7 +165,10 @@ class Server:
                 cache.get("enable_prefix_caching", "")
             ),
             attention_backend=self._log.attention_backend,
-            warnings=[*warnings, *(f"{KERNELS_OFF}{line}" for line in self._log.kernel_warnings)],
+            warnings=[
+                *warnings,
+                *(TrialWarning.KERNELS_OFF(line=line) for line in self._log.kernel_warnings),
+            ],
         )
 
     def drain(self) -> None:
@@ -213,7 +219,7 @@ class Server:
 
     def _wait_for_port(self, deadline: float, limit: float) -> None:
         """Send nothing until the listener is known to be ours, and not a stranger that got in."""
-        host, port = self.launch.host, self.launch.port
+        host, port = self.invocation.host, self.invocation.port
         while True:
             taken = ports.accepts(host, port)
             if taken and self._holds_port():
@@ -223,16 +229,16 @@ class Server:
             self._pause(math.inf if taken else deadline, "it was not listening", limit)
 
     def _holds_port(self) -> bool:
-        port = self.launch.port
+        port = self.invocation.port
         # A container's socket is outside our tree, but vLLM binds before it says so.
         if self._log.listening or ports.listens(self._process.pids(), port):
             return True
-        wrapped = bool(self.launch.stop_command) and not self.exited
-        return wrapped and ports.listens(ports.processes_ending_in(self.launch.arguments), port)
+        wrapped = bool(self.invocation.stop_command) and not self.exited
+        return wrapped and ports.listens(ports.processes_ending_in(self.invocation.arguments), port)
 
     def _stranger(self) -> str:
-        message = f"another program took port {self.launch.port}"
-        if self.launch.stop_command:
+        message = f"another program took port {self.invocation.port}"
+        if self.invocation.stop_command:
             message += (
                 "; if that is the wrapper's own server, pass its output on and leave its log "
                 "levels at info, so that it can be told from a stranger"
@@ -257,7 +263,7 @@ class Server:
         self._process.stop(min(_ORPHAN_GRACE, self._execution.shutdown_grace))
         failure = self._log.failure(status)
         if failure.kind is FailureKind.PORT_IN_USE:
-            return StepFailed(failure.kind, f"{failure.message} (HTTP port {self.launch.port})")
+            return StepFailed(failure.kind, f"{failure.message} (HTTP port {self.invocation.port})")
         return StepFailed.of(failure)
 
     def _end_orphans(self) -> None:

@@ -2,18 +2,16 @@
 
 import contextlib
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from optiserve.config.settings import HUB_ID
 from optiserve.engines.vllm import download
 from optiserve.processes.process import Process
 from optiserve.records.candidate import Settings
 from optiserve.records.failure import FailureKind, StepFailed
-
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 RunToEnd = Callable[[list[str], Mapping[str, str]], Process]
 
@@ -67,7 +65,7 @@ class Weights:
         """The folder of a Hub repository. Any other name is vLLM's own to resolve."""
         name, key = order["repository"], json.dumps(order)
         elsewhere = environment.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
-        if not _HUB_ID.fullmatch(name) or Path(name).exists() or elsewhere:
+        if not HUB_ID.fullmatch(name) or Path(name).exists() or elsewhere:
             return name
         if key not in self._folders:
             quiet = {**environment, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

@@ -17,7 +17,7 @@ from guidellm.scheduler import AsyncPoissonStrategy
 from pydantic import PrivateAttr
 
 from optiserve.load.stream import Reply, event_of, refusal
-from optiserve.records.phrases import STOPPED_EARLY
+from optiserve.records.request import STOPPED_EARLY
 
 ADAPTER_COLUMN = "adapter"
 _adapter: ContextVar[str | None] = ContextVar("adapter", default=None)

@@ -24,7 +24,7 @@ from optiserve.processes.process import Process
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
-from optiserve.records.phrases import STOPPED_EARLY
+from optiserve.records.request import STOPPED_EARLY
 from optiserve.traffic import dataset
 
 _NAME = "`vllm bench serve`"

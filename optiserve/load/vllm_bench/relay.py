@@ -19,7 +19,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from optiserve.load.stream import Reply, event_of, has_output, refusal
-from optiserve.records.phrases import STOPPED_EARLY
+from optiserve.records.request import STOPPED_EARLY
 
 _FRAMING = ("content-length", "transfer-encoding", "connection", "accept-encoding")
 """The headers that describe one hop, and so are not passed on."""

@@ -12,6 +12,10 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial
 from threadpoolctl import ThreadpoolController
 
+from optiserve.records.notices import (
+    Notice,
+    StopReason,
+)
 from optiserve.scoring.noise import Noise
 from optiserve.search.gaussian_process import GaussianProcess
 from optiserve.search.hints import Hints
@@ -32,6 +36,7 @@ _LOOK_AHEAD = 6
 _ENDGAME = 18
 """With no more trials left than this, racing does not count on better ones."""
 _NEGLIGIBLE_GAIN = 0.0002
+_NO_PROGRESS = 0.005
 
 
 class AutoSampler(optuna.samplers.BaseSampler):
@@ -78,7 +83,7 @@ class AutoSampler(optuna.samplers.BaseSampler):
             gain = self._ranked(history, rng)[1]
         return min(_LOOK_AHEAD, (trials - _ENDGAME) / 4) * gain if math.isfinite(gain) else 0.0
 
-    def reason_to_stop(self, history: History, trials: int | None) -> str | None:
+    def reason_to_stop(self, history: History, trials: int | None) -> Notice | None:
         """Why more trials are unlikely to pay: none has lately, and the model expects none to."""
         feasible = [seen for seen in history.observations if seen.feasible]
         patience = max(10, 2 * len(self._space.axes), (trials or 0) // 3)
@@ -86,13 +91,10 @@ class AutoSampler(optuna.samplers.BaseSampler):
         if len(history.maximize) > 1 or len(recent) < 3 or not feasible:
             return None
         utilities = history.utilities(feasible)[:, 0]
-        since = len(feasible) - 1 - int(np.argmax(utilities >= utilities.max() - 0.005))
+        since = len(feasible) - 1 - int(np.argmax(utilities >= utilities.max() - _NO_PROGRESS))
         if since < patience or max(recent) >= _NEGLIGIBLE_GAIN:
             return None
-        return (
-            f"stopped early: the last {since} trials gained under 0.5%, and the most promising "
-            f"candidate left is expected to gain under {_NEGLIGIBLE_GAIN:.2%}"
-        )
+        return StopReason.CONVERGED(trials=since, gained=_NO_PROGRESS, expected=_NEGLIGIBLE_GAIN)
 
     def infer_relative_search_space(
         self, study: optuna.Study, trial: FrozenTrial

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from optiserve.cli.replay import replay
 from optiserve.engines.replay.engine import SCORE, Recording, ReplayEngine
-from optiserve.records.candidate import Candidate
+from optiserve.records.candidate import Candidate, Launch
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Slot
 from tests.studies import latest, run_here, simulated_study
@@ -90,7 +90,7 @@ def test_a_repeat_gets_the_noise_and_a_launch_half_of_it():
     engine = ReplayEngine(Recording(lambda candidate: 1.0, 0.02), Slot("w"), {}, print)
     launches = []
     for seed in range(1000):
-        engine.launch(Candidate(), seed)
+        engine.launch(Launch(Candidate(), {}, {}, 1), seed)
         launches.append([engine.measure(None, k).levels[0].reported[SCORE] for k in range(4)])
     assert fmean(stdev(launch) ** 2 for launch in launches) == pytest.approx(0.02**2, rel=0.1)
     assert stdev(map(fmean, launches)) ** 2 == pytest.approx(0.01**2 + 0.02**2 / 4, rel=0.15)

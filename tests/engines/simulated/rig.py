@@ -1,7 +1,6 @@
 """A launched simulated engine, in a line."""
 
 from optiserve.engines.simulated.engine import simulated_factory
-from optiserve.records.candidate import Candidate
 from optiserve.records.machine import Slot
 from optiserve.scoring.metrics import summarize
 from optiserve.study.loading import parse_config
@@ -39,7 +38,7 @@ class Launched:
         self.config = study(settings, **sections)
         self.run = self.config.benchmark.runs[0]
         self.engine = engine_of(self.config)
-        self.facts = self.engine.launch(Candidate(), seed)
+        self.facts = self.engine.launch(self.config.launch(), seed)
 
     def measure(self, seed=0, give_up=None):
         return self.engine.measure(self.run, seed, give_up)

@@ -12,6 +12,7 @@ from optiserve.records.errors import InputError
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Slot
 from optiserve.records.measurement import Backlog
+from optiserve.report.notices import describe
 from tests.engines.simulated.rig import Launched, engine_of, study, workload
 
 DATA = {"kind": "synthetic_text", "prompt_tokens": 256, "output_tokens": 32}
@@ -77,7 +78,7 @@ def test_a_launch_that_would_fail_does_and_takes_time(settings, sections, kind):
 
 def test_a_request_over_the_context_is_refused_as_vllm_refuses_it():
     launched = Launched(workload=workload(requests=5))
-    launched.engine.launch(Candidate({"max-model-len": 512}), seed=0)
+    launched.engine.launch(launched.config.launch(Candidate({"max-model-len": 512})), seed=0)
 
     requests = launched.measure().levels[0].requests
 
@@ -99,11 +100,11 @@ def test_what_it_does_not_model_gets_a_warning():
     tune = {"max-num-seqs": {"values": [8]}, "stream-interval": {"values": [1, 4]}}
     config = study({"enable-lora": True}, tune=tune, tune_env={"NCCL_ALGO": {"values": ["Ring"]}})
 
-    warnings = engine_of(config).launch(Candidate(), seed=0).warnings
+    warnings = engine_of(config).launch(config.launch(), seed=0).warnings
 
     assert len(warnings) == 3
     for name, warning in zip(("stream-interval", "NCCL_ALGO", "lora"), warnings, strict=True):
-        assert name in warning
+        assert name in describe(warning)
 
 
 def test_its_command_holds_no_secret():

@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from optiserve.engines.vllm.engine import VllmEngine
+from optiserve.records.candidate import BASELINE
 from optiserve.records.events import LogText
 from optiserve.records.machine import Slot
 from optiserve.study.loading import parse_config
@@ -43,6 +44,9 @@ class Rig:
         self.config, self.run, self.events = config, config.benchmark.runs[0], []
         environment = dict(os.environ) if environment is None else environment
         self.engine = VllmEngine(config, slot or Slot("worker-0"), environment, self.events.append)
+
+    def launch(self, candidate=BASELINE, seed=0):
+        return self.engine.launch(self.config.launch(candidate), seed)
 
     def log(self):
         return "".join(event.text for event in self.events if isinstance(event, LogText))

@@ -39,7 +39,7 @@ def start_together(standin, one, other, times=1):
     with rig(config, A, PLAIN) as a, rig(config, B, PLAIN) as b, ThreadPoolExecutor() as pool:
         a.engine.prepare(), b.engine.prepare()
         for _ in range(times):
-            list(pool.map(lambda r, s: r.engine.launch(Candidate(s), 0), (a, b), (one, other)))
+            list(pool.map(lambda r, s: r.launch(Candidate(s)), (a, b), (one, other)))
             a.engine.stop(), b.engine.stop()
             began = max(event["time"] for event in standin.events("launch")[-2:])
             yield began < min(event["time"] for event in standin.events("ready")[-2:])
@@ -67,5 +67,5 @@ def test_a_waiting_launch_can_be_stopped_and_a_dead_server_frees_its_turn(standi
             with pytest.raises(StepFailed) as stopped:
                 launch.result()
             assert stopped.value.failure.kind is FailureKind.WORKER_LOST
-        b.engine.launch(Candidate(), 0)
+        b.launch()
     assert len(standin.launches()) == 2

@@ -12,10 +12,9 @@ from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Slot
 from optiserve.records.measurement import Backlog
-from optiserve.records.phrases import CPU_CACHE_CHOSEN
+from optiserve.report.notices import describe
 from tests.engines.vllm.rig import rig, study_of
 
-BASELINE = Candidate()
 PLAIN = {"PATH": os.environ["PATH"]}
 
 
@@ -25,7 +24,7 @@ def test_a_launch_reports_what_the_server_says_and_stays_on_loopback(standin):
     )
     candidate = Candidate({"tensor-parallel-size": 2, "max-model-len": 2048}, {"VLLM_X": "7"})
     with rig(study_of(standin), slot, {**PLAIN, "OMP_NUM_THREADS": "5"}) as r:
-        facts = r.engine.launch(candidate, 0)
+        facts = r.launch(candidate)
     (launch,) = standin.launches()
     assert (launch["flags"]["host"], launch["port"]) == ("127.0.0.1", facts.port)
     assert (launch["devices"], launch["cores"]) == (["2", "3"], list(slot.cores))
@@ -41,7 +40,7 @@ def test_a_launch_reports_what_the_server_says_and_stays_on_loopback(standin):
 
 def test_without_metrics_the_log_gives_the_cache_size(standin):
     with rig(study_of(standin, server={"disable-log-stats": True})) as r:
-        assert r.engine.launch(BASELINE, 0).kv_cache_tokens == 65536
+        assert r.launch().kv_cache_tokens == 65536
 
 
 def test_counters_cover_one_measurement(standin):
@@ -52,7 +51,7 @@ def test_counters_cover_one_measurement(standin):
         "load": {"concurrency": 6},
     }
     with rig(study_of(standin, workload=workload)) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         measurement = r.engine.measure(r.run, 0)
     counters = measurement.counters
     assert (counters.running_peak, counters.waiting_peak, counters.prefix_queries) == (4, 2, 6 * 32)
@@ -70,7 +69,7 @@ def test_the_key_and_the_served_name_are_followed_and_the_key_is_never_shown(sta
         quality={"command": [sys.executable, "-c", show]},
     )
     with rig(config) as r:
-        facts = r.engine.launch(BASELINE, 0)
+        facts = r.launch()
         requests = r.engine.measure(r.run, 0).levels[0].requests
         evaluation = r.engine.evaluate()
     assert {request.status for request in requests} == {"ok"}
@@ -85,21 +84,21 @@ def test_a_secret_in_a_crash_is_redacted(standin):
     config = study_of(standin, "crash=ValueError: hunter2hunter2 was refused")
     with rig(config, environment={**PLAIN, "HF_TOKEN": "hunter2hunter2"}) as r:
         with pytest.raises(Exception, match="<redacted> was refused"):
-            r.engine.launch(BASELINE, 0)
+            r.launch()
         assert "<redacted> was refused" in r.log()
 
 
 def test_an_evaluation_that_hangs_is_ended(standin):
     command = [sys.executable, "-c", "import time; time.sleep(900)"]
     with rig(study_of(standin, quality={"command": command, "timeout": 0.2})) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         evaluation = r.engine.evaluate()
     assert (evaluation.exit_status, "quality.timeout" in evaluation.output) == (124, True)
 
 
 def test_completions_are_greedy_with_log_probabilities(standin):
     with rig(study_of(standin)) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         first, second, again = r.engine.complete(["a", "b", "a"], 3)
     assert first == again != second
     assert "".join(first.tokens) == first.text
@@ -117,9 +116,9 @@ def test_development_mode_is_only_for_loopback():
 
 def test_without_development_mode_the_warm_cache_is_reported(standin):
     with rig(study_of(standin, env={"VLLM_SERVER_DEV_MODE": "0"})) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         (warning,) = r.engine.measure(r.run, 0).warnings
-    assert "cannot be reset" in warning
+    assert "cannot be reset" in describe(warning)
 
 
 def test_the_servers_path_has_the_folder_of_its_program(standin, tmp_path):
@@ -127,7 +126,7 @@ def test_the_servers_path_has_the_folder_of_its_program(standin, tmp_path):
     link = tmp_path / "vllm"
     link.symlink_to(standin.program)
     with rig(study_of(standin, execution={"vllm_command": [str(link)]}), environment=PLAIN) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
     assert standin.launches()[0]["env"]["PATH"] == f"{PLAIN['PATH']}:{standin.program.parent}"
 
 
@@ -142,7 +141,7 @@ def test_the_servers_path_has_the_folder_of_its_program(standin, tmp_path):
 )
 def test_several_api_servers_wait_as_long_as_the_study_does(standin, server, env, limit):
     with rig(study_of(standin, server=server, env=env, timeouts={"startup": "40m"})) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
     assert standin.launches()[0]["env"].get("VLLM_ENGINE_READY_TIMEOUT_S") == limit
 
 
@@ -151,7 +150,7 @@ def test_a_stale_count_of_several_api_servers_neither_stalls_nor_ends_a_load(sta
         standin, "never_drains", server={"data-parallel-size": 2}, execution={"drain_grace": 0.4}
     )
     with rig(config) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         measurement = r.engine.measure(r.run, 0, Backlog(in_flight=100))
     assert [request.status for request in measurement.levels[0].requests] == ["ok"] * 8
 
@@ -162,7 +161,7 @@ def test_a_long_log_is_kept_whole_and_passed_on_in_blocks(standin, tmp_path):
     (tmp_path / "flood").write_text("".join(f"{line}\n" for line in lines))
     env = {"STANDIN_SAYS": str(tmp_path / "flood"), "HF_TOKEN": "hunter2hunter2"}
     with rig(study_of(standin, env=env)) as r:
-        assert r.engine.launch(BASELINE, 0).weights_gib == 0.25
+        assert r.launch().weights_gib == 0.25
     assert "\n".join(lines).replace("hunter2hunter2", "<redacted>") in r.log()
     assert len(r.events) < len(lines) / 20
 
@@ -181,10 +180,12 @@ def test_only_a_cpu_build_without_a_cache_size_is_given_one(
 ):
     config = study_of(standin, server=server, env={**env, "STANDIN_VERSION": version})
     with rig(config, Slot("w", cores=tuple(os.sched_getaffinity(0))), PLAIN) as r:
-        facts = r.engine.launch(BASELINE, 0)
+        facts = r.launch()
     size = standin.launches()[0]["env"].get("VLLM_CPU_KVCACHE_SPACE")
     assert (size != env.get("VLLM_CPU_KVCACHE_SPACE")) == supplied == bool(facts.warnings)
-    assert any(f"{CPU_CACHE_CHOSEN}{size}." in warning for warning in facts.warnings) == supplied
+    assert (
+        any(f"KVCACHE_SPACE={size}." in describe(warning) for warning in facts.warnings) == supplied
+    )
 
 
 def test_a_wrapper_and_its_stop_command_learn_the_worker_and_port(standin, tmp_path):
@@ -195,7 +196,7 @@ def test_a_wrapper_and_its_stop_command_learn_the_worker_and_port(standin, tmp_p
         "stop_command": [sys.executable, "-c", write, "{worker}", "{devices}", "{port}"],
     }
     with rig(study_of(standin, execution=execution), Slot("left", ("4",))) as r:
-        port = r.engine.launch(BASELINE, 0).port
+        port = r.launch().port
         r.engine.stop()
         assert json.loads(note.read_text()) == ["left", "4", str(port)]
     assert standin.launches()[0]["env"]["STANDIN_NAME"] == "left"

@@ -18,7 +18,6 @@ from optiserve.records.measurement import Backlog
 from tests.engines.vllm.rig import rig, study_of
 from tests.standin.harness import StandIn
 
-BASELINE = Candidate()
 PATIENT = {"startup": "15m", "benchmark": "15m"}
 
 
@@ -31,19 +30,19 @@ def failure_of(step, *arguments):
 def test_fault_01_a_dead_servers_engine_is_ended_and_a_stranger_is_not(standin, tmp_path):
     stranger = StandIn(tmp_path / "stranger")
     with stranger.serve(), rig(study_of(standin, "stubborn_engine")) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         os.kill(standin.launches()[0]["pid"], signal.SIGKILL)
         failure = failure_of(r.engine.measure, r.run, 0)
         assert failure.kind is FailureKind.CRASHED
         assert "signal 9" in failure.message
         assert standin.survivors() == []
-        r.engine.launch(BASELINE, 1)
+        r.launch(seed=1)
         assert len(stranger.survivors()) == 2
 
 
 def test_a_server_that_ignores_sigterm_is_gone_when_stop_returns(standin):
     with rig(study_of(standin, "stubborn_server; stubborn_engine")) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         assert len(standin.survivors()) == 2
         r.engine.stop()
         assert standin.survivors() == []
@@ -54,10 +53,10 @@ def test_fault_04_a_stranger_on_the_port_gets_no_load_and_no_signal(standin, tmp
     with stranger.serve() as url:
         taken = int(url.rpartition(":")[2])
         with rig(study_of(standin), Slot("w", ports=(taken, 0))) as r:
-            assert r.engine.launch(BASELINE, 0).port != taken
+            assert r.launch().port != taken
             r.engine.measure(r.run, 0)
         with rig(study_of(standin, server={"port": taken})) as r:
-            failure = failure_of(r.engine.launch, BASELINE, 0)
+            failure = failure_of(r.launch)
         assert failure.kind is FailureKind.PORT_IN_USE
         assert str(taken) in failure.message
         assert stranger.events("request") == []
@@ -66,7 +65,7 @@ def test_fault_04_a_stranger_on_the_port_gets_no_load_and_no_signal(standin, tmp
 
 def test_fault_04_a_stranger_that_takes_the_port_during_the_start_is_sent_nothing(standin):
     with rig(study_of(standin, "slow_start=1.5")) as r, ThreadPoolExecutor() as pool:
-        launch = pool.submit(failure_of, r.engine.launch, BASELINE, 0)
+        launch = pool.submit(failure_of, r.launch)
         port = standin.wait_for("launch")["port"]
         with socket.create_server(("127.0.0.1", port)) as stranger:
             stranger.settimeout(0.1)
@@ -84,10 +83,10 @@ def test_fault_04_a_stranger_that_takes_the_port_during_the_start_is_sent_nothin
 
 def test_fault_05_a_lost_port_race_blames_the_machine_and_the_next_launch_works(standin):
     with rig(study_of(standin, "address_in_use once")) as r:
-        failure = failure_of(r.engine.launch, BASELINE, 0)
+        failure = failure_of(r.launch)
         assert failure.kind is FailureKind.PORT_IN_USE
         assert failure.kind.blames_machine
-        assert r.engine.launch(BASELINE, 0).kv_cache_tokens == 65536
+        assert r.launch().kv_cache_tokens == 65536
 
 
 @pytest.mark.parametrize(
@@ -112,7 +111,7 @@ def test_fault_08_an_early_exit_quotes_its_cause(standin, fault, settings, kind,
 
 def test_fault_08_an_exit_in_mid_benchmark_quotes_its_cause(standin):
     with rig(study_of(standin, "crash_under_load=5", timeouts=PATIENT)) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         failure = failure_of(r.engine.measure, r.run, 0)
     assert failure.kind is FailureKind.CRASHED
     assert "illegal memory access" in failure.message
@@ -120,7 +119,7 @@ def test_fault_08_an_exit_in_mid_benchmark_quotes_its_cause(standin):
 
 def test_fault_08_a_death_is_noticed_even_if_the_client_never_returns(standin):
     with rig(study_of(standin, "hung_bench", timeouts=PATIENT)) as r, ThreadPoolExecutor() as pool:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         measure = pool.submit(failure_of, r.engine.measure, r.run, 0)
         standin.wait_for("child")
         os.kill(standin.launches()[0]["pid"], signal.SIGKILL)
@@ -129,14 +128,14 @@ def test_fault_08_a_death_is_noticed_even_if_the_client_never_returns(standin):
 
 def test_fault_09_a_healthy_server_that_generates_nothing_gets_no_benchmark(standin):
     with rig(study_of(standin, "no_generation", timeouts={"startup": 4})) as r:
-        assert failure_of(r.engine.launch, BASELINE, 0).kind is FailureKind.NO_GENERATION
+        assert failure_of(r.launch).kind is FailureKind.NO_GENERATION
     assert [request["max_tokens"] for request in standin.events("request")] == [1]
     assert standin.events("bench") == []
 
 
 def test_fault_10_running_out_of_memory_under_load_gives_no_measurement(standin):
     with rig(study_of(standin, "oom_under_load=8")) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         failure = failure_of(r.engine.measure, r.run, 0)
     assert failure.kind is FailureKind.OUT_OF_MEMORY
     assert "CUDA out of memory" in failure.message
@@ -145,7 +144,7 @@ def test_fault_10_running_out_of_memory_under_load_gives_no_measurement(standin)
 @pytest.mark.parametrize("server", [{}, {"disable-log-stats": True}])
 def test_fault_13_the_same_prompts_again_meet_a_cold_cache(standin, server):
     with rig(study_of(standin, server=server)) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         measurements = [r.engine.measure(r.run, 7) for _ in range(2)]
     requests = standin.requests()
     assert (len(requests), len({request["prompt"] for request in requests})) == (16, 8)
@@ -158,7 +157,7 @@ def test_fault_13_the_same_prompts_again_meet_a_cold_cache(standin, server):
 def test_fault_13_a_prefix_shared_inside_one_run_still_hits(standin):
     workload = {"prompt_tokens": 96, "shared_prefix_tokens": 64, "output_tokens": 4, "requests": 8}
     with rig(study_of(standin, workload={**workload, "load": {"concurrency": 2}})) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         hits = [r.engine.measure(r.run, 7).counters.prefix_hits for _ in range(2)]
     assert hits == [7 * 64, 7 * 64]
 
@@ -168,7 +167,7 @@ def test_fault_13_a_prefix_shared_inside_one_run_still_hits(standin):
 )
 def test_a_server_that_cannot_be_made_cold_is_not_measured(standin, fault, quote):
     with rig(study_of(standin, fault, execution={"drain_grace": 0.2})) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         failure = failure_of(r.engine.measure, r.run, 0)
     assert (failure.kind, quote in failure.message) == (FailureKind.STALLED, True)
     assert standin.requests() == []
@@ -182,7 +181,7 @@ def test_a_server_that_cannot_be_made_cold_is_not_measured(standin, fault, quote
 )
 def test_a_timeout_is_blamed_on_whoever_hung(standin, server, fault, kind):
     with rig(study_of(standin, fault, server=server, timeouts={"benchmark": 4})) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         assert failure_of(r.engine.measure, r.run, 0).kind is kind
 
 
@@ -196,14 +195,14 @@ def test_a_timeout_on_a_server_that_is_merely_slow_says_so(standin, server):
         "load": {"concurrency": 2},
     }
     with rig(study_of(standin, server=server, workload=workload, timeouts={"benchmark": 4})) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         failure = failure_of(r.engine.measure, r.run, 0)
     assert (failure.kind, "timeouts.benchmark" in failure.message) == (FailureKind.STALLED, True)
 
 
 def test_a_start_that_takes_too_long_is_ended(standin):
     with rig(study_of(standin, "slow_start", timeouts={"startup": 0.5})) as r:
-        assert failure_of(r.engine.launch, BASELINE, 0).kind is FailureKind.STARTUP_TIMEOUT
+        assert failure_of(r.launch).kind is FailureKind.STARTUP_TIMEOUT
         assert standin.survivors() == []
 
 
@@ -215,7 +214,7 @@ def test_a_hopeless_probe_ends_early_and_the_server_serves_the_next(standin):
         "load": {"concurrency": 32},
     }
     with rig(study_of(standin, timeouts=PATIENT)) as r:
-        r.engine.launch(BASELINE, 0)
+        r.launch()
         run = study_of(standin, workload=flood).benchmark.runs[0]
         probe = r.engine.measure(run, 0, Backlog(waiting=8))
         assert probe.abandoned
@@ -230,7 +229,7 @@ def test_stop_ends_a_running_step_without_blaming_the_configuration(standin, fau
     with rig(study_of(standin, fault, timeouts=PATIENT)) as r:
         stopper = threading.Thread(target=lambda: (standin.wait_for(event), r.engine.stop()))
         stopper.start()
-        failure = failure_of(lambda: (r.engine.launch(BASELINE, 0), r.engine.measure(r.run, 0)))
+        failure = failure_of(lambda: (r.launch(), r.engine.measure(r.run, 0)))
         stopper.join()
         assert failure.kind.blames_machine
         assert not psutil.pid_exists(standin.launches()[0]["pid"])
@@ -242,7 +241,7 @@ def test_with_a_stop_command_a_stranger_on_the_port_still_gets_nothing(standin, 
         standin, "slow_start", execution={"stop_command": ["true"]}, timeouts={"startup": 4}
     )
     with rig(config) as r, ThreadPoolExecutor() as pool:
-        launch = pool.submit(failure_of, r.engine.launch, BASELINE, 0)
+        launch = pool.submit(failure_of, r.launch)
         port = standin.wait_for("launch")["port"]
         with stranger.serve("--port", str(port), "--served-model-name", str(standin.model)):
             assert launch.result().kind is FailureKind.PORT_IN_USE
@@ -261,4 +260,4 @@ def test_a_silent_server_outside_the_wrappers_tree_is_known_by_its_arguments(sta
     daemon = ["sh", "-c", f"exec {standin.program} $(cat {order})"]
     execution = {"vllm_command": [str(wrapper)], "stop_command": ["true"]}
     with Process(daemon, os.environ, grace=0), rig(study_of(standin, execution=execution)) as r:
-        assert r.engine.launch(BASELINE, 0).kv_cache_tokens == 65536
+        assert r.launch().kv_cache_tokens == 65536

@@ -3,7 +3,6 @@
 import psutil
 import pytest
 
-from optiserve.records.candidate import Candidate
 from optiserve.study.loading import parse_config
 from tests.engines.vllm.rig import rig
 
@@ -30,7 +29,7 @@ def test_a_real_server_is_read_reset_and_ended():
         }
     )
     with rig(config) as r:
-        facts = r.engine.launch(Candidate(), 0)
+        facts = r.launch()
         port_owner = next(
             c.pid for c in psutil.net_connections() if c.laddr.port == facts.port and c.pid
         )

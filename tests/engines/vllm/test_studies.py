@@ -7,6 +7,7 @@ import pytest
 
 from optiserve.records.errors import OptiserveError
 from optiserve.report.diagnosis import diagnose
+from optiserve.report.notices import describe
 from optiserve.store.stored import read_run
 from tests import recorded
 from tests.report.runs import command, rewrite
@@ -134,4 +135,4 @@ def test_a_block_size_that_vllm_raises_is_a_warning_unless_it_is_tuned(tmp_path,
         with pytest.raises(OptiserveError, match=words):
             run_here(study)
     else:
-        assert run_here(study).baseline.warnings == [words]
+        assert list(map(describe, run_here(study).baseline.warnings)) == [words]

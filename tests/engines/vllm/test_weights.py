@@ -10,7 +10,6 @@ from urllib.parse import unquote
 import pytest
 
 from optiserve.engines.vllm.download import is_whole, weight_files
-from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
 from tests.engines.vllm.rig import rig, study_of
 
@@ -85,7 +84,7 @@ def test_only_the_needed_files_are_fetched_and_a_second_study_asks_for_nothing(
     assert fetched == set(hub.files) - set(UNWANTED)
     hub.asked.clear()
     with rig(config, environment=hub.environment) as r:
-        r.engine.launch(Candidate(), 0)
+        r.launch()
         r.engine.measure(r.run, 0)
     assert hub.asked == []
     (launch,) = standin.launches()

@@ -1,11 +1,12 @@
 import pytest
 
+from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
 from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.measurement import GpuUsage, Measurement
-from optiserve.records.trial import Repeat
-from optiserve.scoring.tally import Tally
-from tests.scoring.samples import config_with, launch, level
+from optiserve.records.trial import Evidence, SentLoad, Trial
+from optiserve.scoring.trial import score_trial
+from tests.scoring.samples import config_with, level
 
 WORKLOAD = {"prompt_tokens": 20, "output_tokens": 11, "load": {"concurrency": 4}}
 TWO_RUNS = {
@@ -16,12 +17,13 @@ TWO_RUNS = {
 
 def judged(runs, gpus=1, watts=None, failure=None, **sections):
     """`runs` gives each run's repeats, and a repeat is its list of levels."""
-    tally = Tally(config_with(**sections), gpus)
-    for name, repeats in runs.items():
-        for index, levels in enumerate(repeats):
-            measurement = Measurement(levels, 1.0, gpu=GpuUsage(watts=watts))
-            tally.add(Repeat(name, index, index, [], 0.0), measurement)
-    return tally.judge(launch(1, failure=failure))
+    loads = [
+        SentLoad(name, "scored", index, index, Measurement(levels, 1.0, gpu=GpuUsage(watts=watts)))
+        for name, repeats in runs.items()
+        for index, levels in enumerate(repeats)
+    ]
+    trial = Trial(1, Candidate({"tensor-parallel-size": gpus}))
+    return score_trial(config_with(**sections), Evidence(trial, failure, loads=loads))
 
 
 def test_a_run_scores_its_best_level_that_attains():

@@ -1,30 +1,48 @@
 """How long the rest of a study will take, and what its budget leaves room for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
+from optiserve.config.study import StudyConfig
 from optiserve.records.trial import TrialResult
-from optiserve.study.context import Context
 
 SAFETY = 1.1
-"""Launches vary, and a finalist round that does not fit costs the verdict its interval."""
+"""Estimates are raised by this factor: a round that does not fit costs the verdict its interval."""
 FINALISTS_SHARE = 0.6
 """Rather than give more of a budget than this to reruns, fewer finalists are rerun."""
+SEARCH_SHARE = 0.7
+"""The share of a budget that the finalists typically leave, on which racing looks ahead."""
 LOADS_IN_A_BUDGET = 120
 """A launch that finds its capacity takes about seven loads, and a study needs a dozen launches."""
 
 
-class Timetable:
-    """All estimates come from this run's own trials."""
+def trials_affordable(config: StudyConfig, results: Iterable[TrialResult], launches: int) -> float:
+    """Return how many more trials the search's share buys, at the pace of its `launches` so far."""
+    budget = config.optimization.budget
+    now = max((result.started + result.seconds for result in results), default=0.0)
+    return launches * (SEARCH_SHARE * budget / now - 1) if budget and now else math.inf
 
-    def __init__(self, context: Context, workers: int) -> None:
+
+class Budget:
+    """Splits `optimization.budget` between the search and the reruns, by this run's own trials.
+
+    `searched` and `now` give the search's results and the study's clock whenever they are called.
+    """
+
+    def __init__(
+        self,
+        config: StudyConfig,
+        workers: int,
+        searched: Callable[[], Sequence[TrialResult]],
+        now: Callable[[], float],
+    ) -> None:
+        self._config = config
         self._workers = workers
-        self._config = context.config
-        self._run = context.run
-        self._clock = context.clock
-        self._budget = context.config.optimization.budget or math.inf
-        self._validation = context.config.analysis.finalist_validation
+        self._searched = searched
+        self._now = now
+        self._budget = config.optimization.budget or math.inf
+        self._validation = config.analysis.finalist_validation
 
     @property
     def load_seconds(self) -> float | None:
@@ -35,26 +53,26 @@ class Timetable:
         """Whether a whole trial fits before the time that is kept for the finalists."""
         if math.isinf(self._budget):
             return True
-        return self._clock.now() + self._whole_trial() + self._reserve() <= self._budget
+        return self._now() + self._whole_trial() + self._reserve() <= self._budget
 
     def has_room_for(self, launches: Sequence[TrialResult], rounds: int = 1) -> bool:
         """Whether these trials can all be rerun `rounds` times inside the budget."""
-        return self._clock.now() + rounds * sum(map(self._rerun, launches)) <= self._budget
+        return self._now() + rounds * sum(map(self._rerun, launches)) <= self._budget
 
     def has_room_to_start(self, launch: TrialResult) -> bool:
         """Whether its server would be up, at least. A rerun may prove quicker than its estimate."""
-        return self._clock.now() + (launch.server.seconds if launch.server else 0) < self._budget
+        return self._now() + (launch.server.seconds if launch.server else 0) < self._budget
 
     def budget_for(self, launches: Sequence[TrialResult], trials: int = 0) -> float:
         """The least that would allow so many more trials, and all rounds of these reruns."""
         rounds = self._validation.rounds if self._validation else 0
         ahead = trials * self._whole_trial() + rounds * self.reruns_left(launches)
-        return self._clock.now() + SAFETY * ahead
+        return self._now() + SAFETY * ahead
 
     def search_left(self, trials: int | None) -> float | None:
         """Seconds to the end of the study, with `trials` still to finish."""
-        launched = [result.seconds for result in self._run.searched if result.launched]
-        estimate = self._budget - self._clock.now()
+        launched = [result.seconds for result in self._searched() if result.launched]
+        estimate = self._budget - self._now()
         if launched and trials is not None:
             searching = math.ceil(trials / self._workers) * fmean(launched)
             estimate = min(estimate, searching + self._reserve() / SAFETY)
@@ -64,7 +82,7 @@ class Timetable:
         return sum(map(self._rerun, launches))
 
     def _whole_trials(self) -> list[TrialResult]:
-        launched = [result for result in self._run.searched if result.launched]
+        launched = [result for result in self._searched() if result.launched]
         return [result for result in launched if result.state == "complete"] or launched
 
     def _whole_trial(self) -> float:

@@ -1,0 +1,202 @@
+"""A trial's score, as a pure function of its evidence. A study and rescoring both use it."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from optiserve.config.optimization import Constraint, Objective
+from optiserve.config.study import StudyConfig
+from optiserve.records.failure import Failure, FailureKind
+from optiserve.records.request import LoadLevel
+from optiserve.records.trial import Evidence, LevelResult, Repeat, SentLoad, TrialResult
+from optiserve.scoring.figures import figure, is_goodput
+from optiserve.scoring.metrics import summarize
+from optiserve.scoring.policy import check_failures
+
+_ROUNDING = 1e-9
+"""Shares that are equal on paper may differ by this much as floats."""
+
+
+def score_trial(config: StudyConfig, evidence: Evidence) -> TrialResult:
+    """Judge a launch by the study's failure policy, SLO, constraints and objectives."""
+    gpus = config.launch(evidence.trial.candidate).gpus
+    breach, repeats = None, []
+    for load in evidence.loads:
+        if load.kind != "probe" and breach is None:
+            limit = config.benchmark.max_failure_percentage
+            breach = check_failures(load.measurement.levels, limit)
+        repeats.append(score_load(config, gpus, load, ranked=breach is None))
+    failure = evidence.failure or breach
+    scores = Scorecard(config, list(zip(evidence.loads, repeats, strict=True)))
+    # What a broken server or benchmark measured beforehand is no partial score.
+    if not scores.runs or (failure and failure.kind is not FailureKind.LOST_RACE):
+        return TrialResult(**evidence.launch_facts(failure=failure, capacity={}), repeats=repeats)
+
+    judged_by = {run: scores.best_level(run) for run in scores.runs}
+    metrics = {run: summarize(level.requests, config.slo) for run, level in judged_by.items()}
+    worst = min(judged_by, key=lambda run: judged_by[run].attainment)
+    violations = {"slo": config.slo.attainment - judged_by[worst].attainment} if config.slo else {}
+    if violations.get("slo", 0) > 0:
+        missed = evidence.launch_facts(
+            failure=_missed_slo(config, worst, judged_by[worst]), capacity={}
+        )
+        return TrialResult(**missed, repeats=repeats, metrics=metrics, violations=violations)
+
+    for constraint in config.optimization.constraints:
+        excess, value = scores.worst_excess(constraint)
+        violations[constraint.label] = max(excess, violations.get(constraint.label, excess))
+        if excess > 0 and failure is None:
+            failure = _broken(constraint, value)
+    return TrialResult(
+        **evidence.launch_facts(failure=failure),
+        repeats=repeats,
+        values=[scores.value(objective) for objective in config.objectives],
+        scores=scores.by_repeat(),
+        violations=violations,
+        metrics=metrics,
+    )
+
+
+def score_load(config: StudyConfig, gpus: int, load: SentLoad, ranked: bool = True) -> Repeat:
+    """Return a load's metrics, with the study's own figures if it is scored and `ranked`."""
+    measurement = load.measurement
+    wanted: list[Objective | Constraint] = [*config.objectives, *config.optimization.constraints]
+    wanted = wanted if ranked and load.kind == "scored" else []
+    watts = measurement.gpu.watts if measurement.gpu else None
+    levels = []
+    for level in measurement.levels:
+        metrics = summarize([level], config.slo)
+        figures = {one.label: figure(one, level, metrics, gpus, watts) for one in wanted}
+        levels.append(LevelResult(metrics, level.concurrency, level.rate, figures))
+    usage = measurement.counters, measurement.gpu
+    return Repeat(
+        load.run, load.index, load.seed, levels, measurement.seconds, load.kind, *usage, load.holds
+    )
+
+
+@dataclass(frozen=True)
+class _Level:
+    """One load level of one benchmark run, with an entry for each repeat."""
+
+    results: list[LevelResult]
+    requests: list[LoadLevel]
+
+    @property
+    def judged(self) -> int:
+        return sum(result.metrics.judged for result in self.results)
+
+    @property
+    def attainment(self) -> float:
+        return sum(result.metrics.met for result in self.results) / max(1, self.judged)
+
+    @property
+    def goodput(self) -> float:
+        return fmean(result.metrics.goodput for result in self.results)
+
+    def series(self, label: str) -> list[float]:
+        return [result.figures[label] for result in self.results]
+
+
+class Scorecard:
+    """The scored loads of a launch by run and level. A running trial asks it whether to go on."""
+
+    def __init__(self, config: StudyConfig, loads: Sequence[tuple[SentLoad, Repeat]]) -> None:
+        self._config = config
+        self._target = config.slo.attainment if config.slo else 0.0
+        by_run: dict[str, list[list[tuple[LevelResult, LoadLevel]]]] = {}
+        for load, repeat in loads:
+            if load.kind == "scored":
+                pairs = zip(repeat.levels, load.measurement.levels, strict=True)
+                by_run.setdefault(load.run, []).append(list(pairs))
+        self._by_run = by_run
+        self.runs = list(by_run)
+
+    def can_attain(self, run: str, repeats: int) -> bool:
+        """Return whether some level would attain if all requests of its other repeats were good."""
+        share_done = len(self._by_run[run]) / repeats
+        allowed = 1 - self._target + _ROUNDING
+        return any((1 - level.attainment) * share_done <= allowed for level in self._levels(run))
+
+    def by_repeat(self) -> list[float]:
+        """Return the first objective for each repeat so far, or none while a run misses the SLO."""
+        if not all(self._attaining(run) for run in self.runs):
+            return []
+        objective = self._config.objectives[0]
+        by_run = [self._series(run, objective) for run in self.runs]
+        return [_combine(repeat, objective) for repeat in zip(*by_run, strict=False)]
+
+    def value(self, objective: Objective) -> float:
+        """Return an objective over all repeats and runs."""
+        return _combine([fmean(self._series(run, objective)) for run in self.runs], objective)
+
+    def best_level(self, run: str) -> _Level:
+        """Return the level with the most goodput that attains, or else the closest."""
+        return max(self._levels(run), key=lambda one: self._merit(one.attainment, one.goodput))
+
+    def worst_excess(self, constraint: Constraint) -> tuple[float, float]:
+        """Return the excess as a share of the bound, and the value, at the worst level."""
+        levels = (level for run in self.runs for level in self._attaining(run))
+        values = [fmean(level.series(constraint.label)) for level in levels]
+        if constraint.max is not None:
+            return (max(values) - constraint.max) / max(1.0, constraint.max), max(values)
+        bound = constraint.min or 0.0
+        return (bound - min(values)) / max(1.0, bound), min(values)
+
+    def _levels(self, run: str) -> list[_Level]:
+        """Levels match by position, unless the profile chose other levels in each repeat."""
+        repeats = self._by_run[run]
+        if len({tuple(result.concurrency for result, _ in pairs) for pairs in repeats}) > 1:
+            repeats = [
+                [
+                    max(
+                        pairs,
+                        key=lambda p: self._merit(p[0].metrics.attainment, p[0].metrics.goodput),
+                    )
+                ]
+                for pairs in repeats
+            ]
+        return [
+            _Level([result for result, _ in column], [level for _, level in column])
+            for column in zip(*repeats, strict=True)
+        ]
+
+    def _merit(self, attainment: float, goodput: float) -> tuple[float, float]:
+        return min(attainment, self._target), goodput
+
+    def _attaining(self, run: str) -> list[_Level]:
+        return [level for level in self._levels(run) if level.attainment >= self._target]
+
+    def _series(self, run: str, objective: Objective) -> list[float]:
+        if is_goodput(objective):
+            return self.best_level(run).series(objective.label)
+        by_level = [level.series(objective.label) for level in self._attaining(run)]
+        return [fmean(repeat) for repeat in zip(*by_level, strict=True)]
+
+
+def _missed_slo(config: StudyConfig, run: str, level: _Level) -> Failure:
+    assert config.slo is not None
+    misses: Counter[str] = sum((Counter(r.metrics.misses) for r in level.results), Counter())
+    limit, count = misses.most_common(1)[0]
+    cause = "failed"
+    if limit != "errors":
+        cause = f"were past slo.{limit} ({1000 * config.slo.limits[limit]:g} ms)"
+    where = f" in {run}" if len(config.benchmark.runs) > 1 else ""
+    return Failure(
+        FailureKind.MISSED_SLO,
+        f"{level.attainment:.1%} of requests met it{where}, {config.slo.attainment:.1%} must; "
+        f"{count} of {level.judged} {cause}",
+    )
+
+
+def _combine(by_run: Sequence[float], objective: Objective) -> float:
+    """Goodput's mean is geometric, so that the run with the shortest requests does not decide."""
+    if is_goodput(objective):
+        return math.pow(math.prod(by_run), 1 / len(by_run))
+    return fmean(by_run)
+
+
+def _broken(constraint: Constraint, value: float) -> Failure:
+    bound = f"under {constraint.min:g}" if constraint.max is None else f"over {constraint.max:g}"
+    return Failure(FailureKind.BROKE_CONSTRAINT, f"{constraint.label} was {value:.4g}, {bound}")
