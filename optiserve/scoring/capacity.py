@@ -11,7 +11,8 @@ from optiserve.records.notices import (
     TrialWarning,
 )
 from optiserve.records.request import LoadLevel
-from optiserve.scoring.load_curve import Estimate, estimate_capacity, idle_latencies, probe_noise
+from optiserve.scoring.load_curve import Estimate, estimate_capacity, idle_latencies
+from optiserve.scoring.noise import probe_noise
 from optiserve.scoring.probe import Reading, read_probe
 
 MOST_PROBES = 9

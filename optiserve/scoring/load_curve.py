@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from optiserve.scoring.noise import probe_noise
 from optiserve.scoring.probe import FEWEST_LATENCIES, Floats, Reading
 
 LONGEST_STEP = math.log(6)
@@ -25,11 +26,6 @@ class Estimate:
     rate: float
     error: float
     """One standard deviation, relative."""
-
-
-def probe_noise(requests: int) -> float:
-    """The relative scatter of the capacity that one probe of this many requests shows."""
-    return math.hypot(0.8 / math.sqrt(max(requests, 10)), 0.004)
 
 
 def idle_latencies(readings: Sequence[Reading]) -> dict[str, float]:

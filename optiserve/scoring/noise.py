@@ -1,39 +1,81 @@
-"""How far a trial's score can be trusted, judged from the scatter of repeats."""
+"""The noise model: how much scores scatter, and so how far one can be trusted.
+
+Noise is relative to the score and alike for all candidates, so it is pooled over them. The verdict
+and the report measure it between launches. The search launches no candidate twice, and has only
+the repeats. A load search has only one probe at a time, and goes by its number of requests.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from statistics import fmean
 
 _FIRST_GUESS = 0.015
-_FIRST_GUESS_WEIGHT = 1.0
+"""A repeat's relative deviation before any is seen. It weighs as much as one degree of freedom."""
 _LAUNCH_SHARE = 0.25
-"""No candidate is launched twice, so a launch's variance is taken as this share of a repeat's."""
+"""What a launch adds to the variance, as a share of a repeat's."""
+_POOL_WEIGHT = 4
+"""In judging one trial's own scatter, the pooled variance weighs as much as so many repeats."""
+_ONE_REQUEST, _LEAST_NOISE, _FEWEST_REQUESTS = 0.8, 0.004, 10
+"""A probe's capacity scatters by the first over the root of its requests, counted from the last.
+The second is the scatter that no number of requests removes."""
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class LogVariance:
+    """The variance of a score's logarithm, and the degrees of freedom that it rests on."""
+
+    variance: float
+    degrees: int
+
+    @classmethod
+    def pooled(cls, samples: Iterable[Sequence[float]]) -> "LogVariance":
+        """Pool the scatter within several samples, each of them the scores of one candidate."""
+        logs = [[log_score(score) for score in sample] for sample in samples if sample]
+        degrees = sum(len(sample) - 1 for sample in logs)
+        squares = sum((log - fmean(sample)) ** 2 for sample in logs for log in sample)
+        return cls(squares / degrees if degrees else 0.0, degrees)
 
 
 @dataclass(frozen=True)
 class Noise:
+    """The scatter of repeats, by which the sampler and racing weigh a trial."""
+
     repeat_variance: float
-    """Of one repeat's score, relative to the score."""
+    """The variance of one repeat's score, relative to the score."""
 
     @classmethod
     def pooled(cls, trials: Iterable[Sequence[float]]) -> "Noise":
         """Pool the repeats of many trials, starting from a guess that they soon outweigh."""
-        squares, freedom = _FIRST_GUESS_WEIGHT * _FIRST_GUESS**2, _FIRST_GUESS_WEIGHT
+        squares, degrees = _FIRST_GUESS**2, 1
         for scores in trials:
             squares += _relative_squares(tuple(scores))
-            freedom += max(len(scores) - 1, 0)
-        return cls(squares / freedom)
+            degrees += max(len(scores) - 1, 0)
+        return cls(squares / degrees)
 
     def variance(self, scores: Sequence[float]) -> float:
-        """Of the mean of these repeats. A trial that scatters more than most is trusted less."""
+        """Return the variance of these repeats' mean. It is larger if they scatter unusually."""
         count = max(len(scores), 1)
-        own = (4 * self.repeat_variance + _relative_squares(tuple(scores))) / (3 + count)
+        squares = _POOL_WEIGHT * self.repeat_variance + _relative_squares(tuple(scores))
+        own = squares / (_POOL_WEIGHT + count - 1)
         return max(own, self.repeat_variance) * (1 / count + _LAUNCH_SHARE)
+
+
+def probe_noise(requests: int) -> float:
+    """Return the relative scatter of the capacity that one probe of this many requests shows."""
+    return math.hypot(_ONE_REQUEST / math.sqrt(max(requests, _FEWEST_REQUESTS)), _LEAST_NOISE)
+
+
+def log_score(score: float) -> float:
+    """Return a score's logarithm, taking a score of 0 as a tiny one."""
+    return math.log(max(score, _TINY))
 
 
 @lru_cache(maxsize=4096)
 def _relative_squares(scores: tuple[float, ...]) -> float:
+    """Unlike logarithms, these also serve for an objective that can be negative."""
     if len(scores) < 2:
         return 0.0
     mean = math.fsum(scores) / len(scores)
