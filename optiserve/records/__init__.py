@@ -1,1 +1,1 @@
-"""The types that the other folders share. They hold data and import nothing else of ours."""
+"""The types and protocols that the other folders share. They import nothing else of ours."""

@@ -6,6 +6,8 @@ from typing import Self
 
 
 class FailureKind(StrEnum):
+    """The kinds of failure. Runs store them by value."""
+
     # The configuration is to blame: the trial is pruned, and the sampler learns from it.
     CANNOT_FIT = "cannot_fit"
     OUT_OF_MEMORY = "out_of_memory"
@@ -31,7 +33,7 @@ class FailureKind(StrEnum):
 
     @property
     def label(self) -> str:
-        """As a reader sees it, and as a stored reason begins."""
+        """The kind as a reader sees it, with which a stored reason begins."""
         return self.replace("_", " ")
 
     @property
@@ -62,6 +64,8 @@ _MACHINE = frozenset(
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a launch ended early, or missed a limit."""
+
     kind: FailureKind
     message: str
     """One line that names the cause; for a server, the log line behind it."""

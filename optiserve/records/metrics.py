@@ -15,6 +15,8 @@ class Latency:
 
 @dataclass(frozen=True)
 class Metrics:
+    """Counts and rates over the requests inside a measured window."""
+
     succeeded: int
     failed: int
     cut_off: int
@@ -29,7 +31,7 @@ class Metrics:
     """Requests a second that succeeded and met every limit; with no SLO, that succeeded."""
     met: int
     judged: int
-    """Those that met the SLO or missed it: all but the ones cut off while still inside it."""
+    """The requests that met or missed the SLO: all but those cut off while still inside it."""
     misses: dict[str, int] = field(default_factory=dict)
     """Requests past each limit (`ttft`, `tpot`, `e2e`), and under `errors` those that failed."""
 

@@ -24,7 +24,7 @@ class Request:
     latency: float
     ttft: float | None
     decode: float | None
-    """From the first token to the last."""
+    """The seconds from the first token to the last."""
     prompt_tokens: int
     output_tokens: int
     dispatch_delay: float = 0.0

@@ -29,6 +29,8 @@ class SearchEnd:
 
 @dataclass(frozen=True)
 class RunState:
+    """The content of `run.json`: a run's identity, status and verdict."""
+
     name: str
     engine: str
     objective: str
@@ -37,14 +39,14 @@ class RunState:
     format_version: int = FORMAT_VERSION
     status: RunStatus = "running"
     started_at: str = ""
-    """UTC, in ISO 8601."""
+    """The time in UTC, in ISO 8601."""
     seconds: float = 0.0
-    """On the study's clock, over every session."""
+    """The time taken on the study's clock, over every session."""
     identity: dict[str, str] = field(default_factory=dict)
     """All that must stay the same for its results to be comparable, by name."""
     versions: dict[str, str] = field(default_factory=dict)
     machines: dict[str, Machine] = field(default_factory=dict)
-    """By worker."""
+    """The machine under each worker, by the worker's name."""
     effective: dict[str, FlagValue] = field(default_factory=dict)
     """The baseline's settings with vLLM's defaults filled in, as the planner knows them."""
     notices: list[str] = field(default_factory=list)

@@ -29,7 +29,7 @@ class Trial:
     number: int
     candidate: Candidate
     round: int | None = None
-    """From 1 for a finalist rerun; None in the search."""
+    """The round of a finalist's rerun, from 1. It is None in the search."""
 
     @property
     def is_baseline(self) -> bool:

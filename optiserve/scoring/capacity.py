@@ -15,34 +15,65 @@ from optiserve.scoring.load_curve import Estimate, estimate_capacity, idle_laten
 from optiserve.scoring.noise import probe_noise
 from optiserve.scoring.probe import Reading, read_probe
 
-MOST_PROBES = 9
-MOST_BACK_OFFS = 3
-PRECISE_REQUESTS = 2500
-"""Enough to place the capacity within 2%; sent only where that takes under `PATIENCE`."""
-PATIENCE = 90.0
-STEADY_LATENCIES = 12
-"""A probe lasts this many request latencies, so that its ramp-up is a small part."""
-LIGHT_REQUESTS = 8
+MOST_PROBES, MOST_BACK_OFFS = 9, 3
+"""A search ends after so many probes, and its rate is lowered at most so many times afterwards."""
+
+# The size of a load.
+PRECISE_REQUESTS, PATIENCE = 2500, 90.0
+"""So many requests place the capacity within 2%. They are sent if that takes so many seconds."""
+STEADY_LATENCIES, ROUGH_LATENCIES = 12, 8
+"""A load lasts so many latencies, so that its ramp-up is a small part; a rough one, fewer."""
+ROUGH_ERROR = 0.2
+"""While the estimate's relative error is this large, rough probes will do."""
+ALLOWED_MISSES = 10
+"""A load is large enough to allow so many misses, or one unlucky request would decide."""
 HURRIED_SHARE = 0.2
-"""Of the fewest requests, a load that is short of time still sends this share: two may miss."""
-WIDEST_MARGIN = 0.13
-"""With very few requests a back-off now and then is better than giving more away every time."""
+"""A load that is short of time still sends this share of the fewest requests, so two may miss."""
+SLOWEST_START = 4 * PATIENCE
+"""If a first probe at the guessed rate would take more seconds than this, a burst is sent."""
+FEWEST_TURNOVERS = 5
+"""A fixed `requests` under so many times the number in flight earns a warning."""
+
+# Moving from probe to probe.
+FIRST_STRIDE, STRIDE_GROWTH, LONGEST_STRIDE = 0.012, 2.5, 3.0
+"""Until the capacity is bracketed, each probe on one side multiplies the relative step."""
+EDGE_REACH, NEAR_REACH = 0.08, 0.1
+"""Beyond twice the noise, a probe that missed and one that held lie this near the final rate."""
+SETTLED_ERROR, ERROR_PER_PROBE = 0.7, 0.25
+"""The search ends at an error of so many times a probe's noise, or more as its probes add up."""
+BACKLOG_FACTOR = 1.5
+"""A probe is abandoned once its queue is so many times as long as the SLO could allow."""
+
+# Finding that no load meets the SLO.
+LIGHT_REQUESTS, LIGHT_IN_FLIGHT, LIGHT_SHARE = 8, 0.4, 0.1
+"""The probe of a nearly idle server: its requests, and how many are in flight on average or, if no
+latency is known, its share of the last rate."""
+FEWEST_SIGNS = 3
+"""So many lone requests must miss, or so many stable probes must meet errors."""
+
+# The scored load.
+MARGIN, WIDEST_MARGIN = 1.4, 0.13
+"""It lies so many times a probe's noise under the estimate, but no more than this relative step:
+with very few requests, a back-off now and then is better than giving more away every time."""
+LEAST_BACK_OFF = 0.025
+"""The first back-off lowers the rate by the noise or by this share, and each next one doubles."""
 
 
 @dataclass(frozen=True)
 class Probe:
+    """A load to send, and the backlog at which it may be abandoned."""
+
     rate: float
     requests: int
     give_up: Backlog | None = None
 
 
 def _stride(probes: int) -> float:
-    """Until the capacity is bracketed, each further probe on one side earns a longer stride."""
-    return 1 + min(0.012 * 2.5**probes, 3.0)
+    return 1 + min(FIRST_STRIDE * STRIDE_GROWTH**probes, LONGEST_STRIDE)
 
 
 class LoadSearch:
-    """Ask `next` for a probe and `tell` its measurement, until `next` gives None.
+    """Finds one server's capacity: ask `next` for a probe and `tell` its result, until it is None.
 
     `start` is a guess at the capacity. With none, or one so low that trying it would take long,
     the first probe is a burst, whose throughput is the guess. With `seconds`, precision is given
@@ -56,8 +87,8 @@ class LoadSearch:
         self._slo = slo
         self._start = start
         self._seconds = seconds or math.inf
-        # Ten misses must be allowed, or one unlucky request would decide. 100% is sized as 99%.
-        self._fewest = workload.requests or math.ceil(round(10 / (1 - slo.attainment or 0.01), 6))
+        may_miss = 1 - slo.attainment or 0.01  # An attainment of 100% is sized as 99%.
+        self._fewest = workload.requests or math.ceil(round(ALLOWED_MISSES / may_miss, 6))
         self._readings: list[Reading] = []
         self._estimate: Estimate | None = None
         self._went_light = False
@@ -71,7 +102,8 @@ class LoadSearch:
         if self._doubts_idle_server():
             self._went_light = True
             latency = min(reading.latency or math.inf for reading in self._readings)
-            rate = self._readings[-1].served / 10 if math.isinf(latency) else 0.4 / latency
+            light = self._readings[-1].served * LIGHT_SHARE
+            rate = light if math.isinf(latency) else LIGHT_IN_FLIGHT / latency
             return Probe(rate, LIGHT_REQUESTS)
         if len(self._readings) == 1 and self._readings[0].latency is None:
             # It was abandoned almost at once, and says only that the start was too high.
@@ -85,7 +117,7 @@ class LoadSearch:
             failed = (r.rate for r in self._readings if not r.holds and r.rate > max(held))
             halfway = math.sqrt(max(held) * min(failed, default=math.inf))
             rate = max(rate, min(max(held) * _stride(len(held)), halfway))
-        requests = self._size(rate, precise=self._estimate.error < 0.2)
+        requests = self._size(rate, precise=self._estimate.error < ROUGH_ERROR)
         return Probe(rate, requests, self._backlog(rate, requests))
 
     def tell(self, probe: Probe, measurement: Measurement) -> bool:
@@ -97,20 +129,20 @@ class LoadSearch:
         return reading.holds
 
     def result(self) -> Probe | None:
-        """The load for the scored repeats, or None if no probe held.
+        """Return the load for the scored repeats, or None if no probe held.
 
         It lies under the estimate by about the scatter of those repeats, so that they attain.
         """
         if self._estimate is None or not self._held():
             return None
         noise = probe_noise(self._size(self._estimate.rate))
-        margin = min(1.4 * noise, WIDEST_MARGIN)
-        margin += (2**self._back_offs - 1) * max(noise, 0.025)
+        margin = min(MARGIN * noise, WIDEST_MARGIN)
+        margin += (2**self._back_offs - 1) * max(noise, LEAST_BACK_OFF)
         rate = self._estimate.rate * math.exp(-margin)
         return Probe(rate, self._size(rate))
 
     def back_off(self) -> Probe | None:
-        """A lower load, after repeats at `result` missed the SLO; None once that has gone on."""
+        """Return a lower load after repeats at `result` missed the SLO, or None to give up."""
         if self._back_offs == MOST_BACK_OFFS:
             return None
         self._back_offs += 1
@@ -145,32 +177,34 @@ class LoadSearch:
                 return []
             return [TrialWarning.SHORT_LOADS(requests=requests, noise=probe_noise(requests))]
         in_flight = self._estimate.rate * self._latency(self._estimate.rate)
-        if self._workload.requests >= 5 * in_flight:
+        if self._workload.requests >= FEWEST_TURNOVERS * in_flight:
             return []
         return [
             TrialWarning.FEW_REQUESTS(requests=self._workload.requests, rate=self._estimate.rate)
         ]
 
     def _first(self) -> Probe:
-        if self._start is None or self._fewest > 4 * PATIENCE * self._start:
+        if self._start is None or self._fewest > SLOWEST_START * self._start:
             return self._burst()
         requests = self._size(self._start)
         return Probe(self._start, requests, self._backlog(self._start, requests))
 
     def _burst(self) -> Probe:
-        """In a hurry, sized for a server as slow as one request a second."""
+        """Return a burst. If time is short, it is sized for a server of one request a second."""
         return Probe(float(self._fewest), self._workload.requests or self._in_time(self._fewest, 1))
 
     def _held(self) -> bool:
         return any(reading.holds for reading in self._readings)
 
     def _saw_edge(self) -> bool:
-        """Whether requests began to miss near the estimate.
+        """Return whether requests began to miss near the estimate.
 
         Coming close to a limit is not enough: a token budget can hold TPOT just under it for long.
         """
         assert self._estimate is not None
-        reach = self._estimate.rate * (1.08 + 2 * probe_noise(self._size(self._estimate.rate)))
+        reach = self._estimate.rate * (
+            1 + EDGE_REACH + 2 * probe_noise(self._size(self._estimate.rate))
+        )
         late = (sum(r.misses.values()) > r.misses["errors"] for r in self._readings)
         return any(
             (some_late or not reading.holds) and not reading.burst and reading.served < reach
@@ -178,25 +212,26 @@ class LoadSearch:
         )
 
     def _settled(self) -> bool:
-        """Whether the estimate is as sharp as one probe at it, and a probe near it has held."""
+        """Return whether the estimate is as sharp as one probe, and a probe near it has held."""
         assert self._estimate is not None
         rate, noise = self._estimate.rate, probe_noise(self._size(self._estimate.rate))
-        near = any(r.holds and math.log(rate / r.rate) < 0.1 + 2 * noise for r in self._readings)
-        # The longer a search has run, the less another probe is worth.
-        enough = max(0.7, 0.25 * len(self._readings)) * noise
+        near = any(
+            r.holds and math.log(rate / r.rate) < NEAR_REACH + 2 * noise for r in self._readings
+        )
+        enough = max(SETTLED_ERROR, ERROR_PER_PROBE * len(self._readings)) * noise
         return (
             near and self._saw_edge() and len(self._readings) > 1 and self._estimate.error < enough
         )
 
     def _hopeless(self) -> bool:
-        """Whether requests miss the SLO even with the server to themselves, or fail at any load."""
+        """Return whether requests miss the SLO even on an idle server, or fail at any load."""
         missed = sum(reading.alone[0] for reading in self._readings)
         alone = sum(reading.alone[1] for reading in self._readings)
-        too_many = missed >= 3 and missed > 2 * (1 - self._slo.attainment) * alone
+        too_many = missed >= FEWEST_SIGNS and missed > 2 * (1 - self._slo.attainment) * alone
         allowed = 1 - self._slo.attainment
         erring = sum(r.misses["errors"] > allowed * r.judged for r in self._readings if r.stable)
         confirmed = self._went_light and (self._failing() or self._never_met())
-        return not self._held() and (too_many or erring >= 3 or confirmed)
+        return not self._held() and (too_many or erring >= FEWEST_SIGNS or confirmed)
 
     def _never_met(self) -> bool:
         return any(latency > 1 for latency in idle_latencies(self._readings).values())
@@ -205,19 +240,19 @@ class LoadSearch:
         return all(0 < reading.judged == reading.misses["errors"] for reading in self._readings)
 
     def _doubts_idle_server(self) -> bool:
-        """Whether no request yet has met some limit, so that a few sent apart should settle it."""
+        """Return whether some limit was never met, which a few lone requests should settle."""
         unmet = len(self._readings) > 1 and self._never_met()
         return not self._went_light and (self._failing() or unmet)
 
     def _latency(self, rate: float) -> float:
-        """A request's latency at about this rate, from the nearest probe with a steady state."""
+        """Return the latency at about this rate, from the nearest probe with a steady state."""
         seen = [reading for reading in self._readings if reading.stable]
         if not seen:
             return 0.0
         return min(seen, key=lambda r: abs(math.log(r.rate / rate))).latency or 0.0
 
     def _longest_latency(self) -> float:
-        """The longest that a request can take inside the SLO."""
+        """Return the longest that a request can take inside the SLO."""
         slo, tokens = self._slo, self._workload.output_tokens
         if slo.ttft is None or slo.tpot is None or tokens is None:
             return slo.e2e or math.inf
@@ -232,7 +267,10 @@ class LoadSearch:
             latency = min([self._longest_latency(), *seen, PATIENCE / STEADY_LATENCIES])
         steady_state = rate * latency * STEADY_LATENCIES
         if not precise:
-            return max(self._in_time(self._fewest, rate), math.ceil(steady_state * 2 / 3))
+            return max(
+                self._in_time(self._fewest, rate),
+                math.ceil(steady_state * ROUGH_LATENCIES / STEADY_LATENCIES),
+            )
         wanted = max(self._fewest, min(PRECISE_REQUESTS, rate * PATIENCE))
         return max(self._in_time(wanted, rate), math.ceil(steady_state))
 
@@ -240,10 +278,12 @@ class LoadSearch:
         return math.ceil(min(requests, max(rate * self._seconds, HURRIED_SHARE * self._fewest)))
 
     def _backlog(self, rate: float, requests: int) -> Backlog:
-        """By Little's law a queue of rate x limit is at the limit; this is well past it."""
+        """Return queues well past the SLO. By Little's law, one of rate x limit is at the limit."""
         slack = 2 * (1 - self._slo.attainment) * requests + math.sqrt(requests)
         wait, whole = self._slo.ttft or self._slo.e2e, self._longest_latency()
         return Backlog(
-            waiting=None if wait is None else math.ceil(1.5 * rate * wait + slack),
-            in_flight=None if math.isinf(whole) else math.ceil(1.5 * rate * whole + slack),
+            waiting=None if wait is None else math.ceil(BACKLOG_FACTOR * rate * wait + slack),
+            in_flight=None
+            if math.isinf(whole)
+            else math.ceil(BACKLOG_FACTOR * rate * whole + slack),
         )

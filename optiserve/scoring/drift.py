@@ -8,7 +8,7 @@ from optiserve.records.trial import TrialResult
 
 
 def drift(series: Sequence[float]) -> float:
-    """The later half over the earlier half, less one.
+    """Return how much the later half of a series differs from the earlier, relative to it.
 
     Three values drift only if they move one way, and two never do: that would be plain noise.
     """
@@ -23,7 +23,7 @@ def drift(series: Sequence[float]) -> float:
 def find_drift(
     searched: Sequence[TrialResult], reruns: Sequence[TrialResult], threshold: float
 ) -> list[str]:
-    """A sentence for each drift past `threshold` among the candidates that were rerun."""
+    """Return a sentence for each drift past `threshold` among the candidates that were rerun."""
     found = []
     for first in searched:
         again = [r for r in reruns if r.number == first.number and r.score is not None]
@@ -46,7 +46,7 @@ def find_drift(
 def drift_in_planned_rounds(
     config: StudyConfig, searched: Sequence[TrialResult], reruns: Sequence[TrialResult]
 ) -> list[str]:
-    """The drift that earns one more round. It stands even if that round averages it away."""
+    """Return the drift that earns one more round. It stands even if that round undoes it."""
     validation = config.analysis.finalist_validation
     planned = [r for r in reruns if validation and (r.trial.round or 0) <= validation.rounds]
     return find_drift(searched, planned, config.analysis.drift_threshold)

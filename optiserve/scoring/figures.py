@@ -27,7 +27,7 @@ def is_goodput(objective: Objective) -> bool:
 
 
 def unit(objective: Objective) -> str:
-    """Empty for a load generator's own field."""
+    """Return an objective's unit, which is empty for a load generator's own figure."""
     if objective.metric in _LATENCIES:
         return "ms"
     if objective.metric in THROUGHPUTS:
@@ -42,7 +42,7 @@ def figure(
     gpus: int,
     watts: float | None,
 ) -> float:
-    """Raises `InputError` for a metric that this study cannot yield: no trial could be ranked."""
+    """Return one figure. Raises `InputError` if this study cannot yield it for any trial."""
     name = wanted.metric
     if name == "goodput_per_watt":
         if not watts:

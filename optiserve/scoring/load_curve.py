@@ -16,30 +16,49 @@ from optiserve.scoring.noise import probe_noise
 from optiserve.scoring.probe import FEWEST_LATENCIES, Floats, Reading
 
 LONGEST_STEP = math.log(6)
+"""No probe points at a capacity more than six times above or below its own rate."""
 _BENDS = np.linspace(-3.0, 2.0, 16)
-"""Logarithms of the factor by which a probe's step may be off."""
 _BEND_WEIGHTS = 1 / (1 + (_BENDS / 0.6) ** 2) ** 1.5
+"""Logarithms of the factor by which a probe's step may be off, and their heavy-tailed prior."""
+_GRID_MARGIN, _GRID_POINTS = 2.5, 1500
+"""The posterior is computed on a grid of log rates that reaches this far past the probes."""
+_IDLE_SHARE, _IDLE_FLOOR = 0.2, 0.04
+"""An idle latency is taken as at least this share of the probe's, or past the limit, of that."""
+_DEEPEST_CUT = 0.25
+"""The factor on the rate where the latencies show no way to meet the SLO."""
+_STEP_ERROR = 0.35
+"""The error of a step, as a share of its length."""
+_SLOW_SPELL = 2.5
+"""The noise is so much larger if the queue grew but no limit broke, as in a slow spell."""
+_BURST_STEP, _BURST_NOISE, _ABANDONED_NOISE = -0.5, 0.4, 2.0
+"""A burst's lowest step, which is then halved, and its noise with and without a latency."""
+_SHARPNESS, _WRONG_SIDE = 1.2, 1e-3
+"""How steeply, per unit of noise, a probe rules out the rates on its wrong side, and to what."""
+_TAIL_DEGREES = 6
+"""Errors follow Student's t, so that one disturbed probe is outvoted and not averaged in."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A capacity in requests a second."""
+
     rate: float
     error: float
-    """One standard deviation, relative."""
+    """Its relative standard deviation."""
 
 
 def idle_latencies(readings: Sequence[Reading]) -> dict[str, float]:
-    """For each limit, the lowest latency that any probe saw, as a multiple of the limit."""
+    """Return for each limit the lowest latency that any probe saw, as a multiple of the limit."""
     names = {name for reading in readings for name in reading.best}
     return {name: min(r.best.get(name, math.inf) for r in readings) for name in names}
 
 
 def estimate_capacity(readings: Sequence[Reading], requests: int | None) -> Estimate:
-    """The median of the capacity's posterior. `requests` is the size that probes are held to."""
+    """Return the median of the capacity's posterior. `requests` is a fixed size of the probes."""
     idle = idle_latencies(readings)
     origins = [math.log(reading.served) for reading in readings]
     steps = [_step(reading, idle, requests) for reading in readings]
-    grid = np.linspace(min(origins) - 2.5, max(origins) + 2.5, 1500)
+    grid = np.linspace(min(origins) - _GRID_MARGIN, max(origins) + _GRID_MARGIN, _GRID_POINTS)
     sides = {side: np.ones((len(_BENDS), len(grid))) for side in (True, False)}
     for reading, origin, step in zip(readings, origins, steps, strict=True):
         sides[step > 0] *= _likelihood(grid - origin, reading, step)
@@ -50,13 +69,13 @@ def estimate_capacity(readings: Sequence[Reading], requests: int | None) -> Esti
 
 
 def _step(reading: Reading, idle: dict[str, float], requests: int | None) -> float:
-    """The log of the factor from the rate that a probe served to the capacity that it suggests."""
+    """Return the log of the factor from a probe's served rate to the capacity that it suggests."""
     factors = [math.exp(LONGEST_STEP)]
     for name, strain in reading.strain.items():
         # With real text the quickest request may be far from typical, or have no TPOT at all.
-        rest = max(idle.get(name, 0.0), 0.2 * strain if strain < 1 else 0.04)
+        rest = max(idle.get(name, 0.0), _IDLE_SHARE * strain if strain < 1 else _IDLE_FLOOR)
         if rest >= 1:
-            factors.append(0.25)
+            factors.append(_DEEPEST_CUT)
         elif strain > rest:
             factors.append((1 - rest) / (1 - rest / strain))
     if requests is not None and reading.latency is not None and not reading.burst:
@@ -67,26 +86,25 @@ def _step(reading: Reading, idle: dict[str, float], requests: int | None) -> flo
         factors.append(1.0)
     elif not reading.holds and min(factors) > 1:
         # Errors, or misses spread over several limits, fail a probe inside every single limit.
-        factors.append(max(reading.attainment, 0.25))
+        factors.append(max(reading.attainment, _DEEPEST_CUT))
     return max(math.log(min(factors)), -LONGEST_STEP)
 
 
 def _likelihood(distances: Floats, reading: Reading, step: float) -> Floats:
-    """Of this reading, for each bend (rows) and each log distance to the capacity (columns)."""
+    """Return a reading's likelihood, by bend (rows) and log distance to the capacity (columns)."""
     expected = np.exp(_BENDS)[:, None] * step
     noise = probe_noise(reading.judged)
     if not reading.stable and max(reading.strain.values()) < 1:
-        # A queue that seemed to grow, yet broke no limit, may only have had a slow spell.
-        noise *= 2.5
-    sharpness = 1.2 / noise
+        noise *= _SLOW_SPELL
+    sharpness = _SHARPNESS / noise
     if reading.burst:
         # It measured neither a full server's throughput nor a steady state's latency.
-        expected = np.full_like(expected, max(step, -0.5) / 2)
-        noise = 2.0 if reading.latency is None else 0.4
-    spread = np.hypot(noise, 0.35 * expected)
-    # Heavy tails, so that one disturbed probe is outvoted and not averaged in.
-    likelihood = (1 + ((distances - expected) / spread) ** 2 / 6) ** -3.5 / spread
+        expected = np.full_like(expected, max(step, _BURST_STEP) / 2)
+        noise = _ABANDONED_NOISE if reading.latency is None else _BURST_NOISE
+    spread = np.hypot(noise, _STEP_ERROR * expected)
+    squares = ((distances - expected) / spread) ** 2
+    likelihood = (1 + squares / _TAIL_DEGREES) ** (-(_TAIL_DEGREES + 1) / 2) / spread
     offered = 0.0 if reading.stable else math.log(reading.rate / reading.served)
     wrong_side = (offered - distances if reading.holds else distances - offered) * sharpness
     on_its_side = 1 / (1 + np.exp(np.clip(wrong_side, -50, 50)))
-    return np.asarray(likelihood * (on_its_side + 1e-3))
+    return np.asarray(likelihood * (on_its_side + _WRONG_SIDE))

@@ -29,12 +29,12 @@ def limits_missed(request: Request, slo: Slo | None) -> list[str]:
 
 
 def met(request: Request, slo: Slo | None) -> bool:
-    """Whether it counts towards goodput."""
+    """Return whether a request counts towards goodput."""
     return request.status == "ok" and not limits_missed(request, slo)
 
 
 def measured(level: LoadLevel) -> list[Request]:
-    """The requests that ended inside the window, and those that it cut off."""
+    """Return the requests that ended inside the window, and those that it cut off."""
     opens, closes = level.window
     closes += _WINDOW_SLACK
     return [
@@ -46,14 +46,14 @@ def measured(level: LoadLevel) -> list[Request]:
 
 
 def latencies(requests: Iterable[Request], name: str) -> list[float]:
-    """The successful requests' `ttft`, `tpot` or `e2e`, in milliseconds."""
+    """Return the successful requests' `ttft`, `tpot` or `e2e`, in milliseconds."""
     attribute = "latency" if name == "e2e" else name
     seconds = (getattr(request, attribute) for request in requests if request.status == "ok")
     return [1000 * value for value in seconds if value is not None]
 
 
 def summarize(levels: Sequence[LoadLevel], slo: Slo | None) -> Metrics:
-    """The metrics of one level, or of the same level in several repeats, pooled."""
+    """Return the metrics of one level, or of the same level in several repeats, pooled."""
     requests = [request for level in levels for request in measured(level)]
     seconds = sum(level.window[1] - level.window[0] for level in levels)
     succeeded = [request for request in requests if request.status == "ok"]

@@ -12,7 +12,7 @@ from optiserve.scoring.refusals import diagnose
 def check_failures(
     levels: Sequence[LoadLevel], max_percentage: float, context: int | None = None
 ) -> Failure | None:
-    """The first breach, if any. The bound is inclusive, and each level needs one success.
+    """Return the first breach, if any. The bound is inclusive, and each level needs one success.
 
     Errors in a warm-up or cool-down count too. Requests cut off at the deadline do not.
     `context` is the server's `max-model-len`, which may explain replies that came short.

@@ -20,6 +20,16 @@ RAMP_LATENCIES = 2.0
 """The requests that end in this many latencies from the start met an emptier server."""
 FEWEST_LATENCIES = 3.0
 """A load that lasts under this many latencies is a burst, and shows no steady state."""
+_ENDED_SHARE = 0.3
+"""If fewer of an abandoned burst's requests have ended, they say little of its latency."""
+_WANDER, _MOST_GROWTH = 2, 0.2
+"""A stable queue may grow by so many times the root of its arrivals, and by this share at most."""
+_GROWTH_SAMPLES, _FEWEST_FOR_A_TREND = 200, 10
+"""The moments at which a queue's length is taken, and the requests that a slope needs."""
+_FEWEST_FOR_LUCK, _LEAST_CORRELATION, _LEAST_LUCK = 100, 0.5, 0.5
+"""Luck is taken out given so many requests and so good a fit, and is no less than this factor."""
+_MEMORIES = 2.0 ** np.arange(-2, 5)
+"""The spans, in latencies, over which a server may still feel an arrival."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,7 @@ class Reading:
 
 
 def steady(level: LoadLevel) -> LoadLevel:
-    """The level with its window cut to the steady state: after the ramp-up, before the drain.
+    """Return the level with its window cut to the steady state, between ramp-up and drain.
 
     A burst has none. Its window is its whole length, which cannot flatter the goodput.
     """
@@ -79,8 +89,7 @@ def read_probe(
 
     latency = _median_latency(requests)
     burst = latency is None or bool(starts[-1] - starts[0] < FEWEST_LATENCIES * latency)
-    if abandoned and burst and ok.sum() < 0.3 * len(requests):
-        # The few requests that had ended say little of latency, and less of throughput.
+    if abandoned and burst and ok.sum() < _ENDED_SHARE * len(requests):
         latency = None
     opens, closes = steady(level).window
     # The drain is judged too: under overload the worst requests end after the last arrival.
@@ -88,8 +97,9 @@ def read_probe(
     count = int(judged.sum())
     attainment = 1 - float(missed[judged].mean()) if count else 0.0
     growth = 0.0 if burst else _growth(starts, ends, opens, closes, rate)
-    # At the very edge of saturation a queue still wanders, by about the root of its arrivals.
-    stable = not abandoned and not burst and growth <= min(2 / math.sqrt(len(requests)), 0.2)
+    stable = not (abandoned or burst) and growth <= min(
+        _WANDER / math.sqrt(len(requests)), _MOST_GROWTH
+    )
 
     if stable and latency is not None:
         worst = np.max(list(ratios.values()), axis=0)
@@ -128,12 +138,12 @@ def _median_latency(requests: list[Request]) -> float | None:
 
 
 def _growth(starts: Floats, ends: Floats, opens: float, closes: float, rate: float) -> float:
-    """The share of the arrivals that piled up in the server over the window."""
-    times = np.linspace(opens, closes, 200)
+    """Return the share of the arrivals that piled up in the server over the window."""
+    times = np.linspace(opens, closes, _GROWTH_SAMPLES)
     in_flight = np.searchsorted(starts, times) - np.searchsorted(np.sort(ends), times)
     piled = _slope(times, in_flight.astype(float)) / rate
     inside = (ends >= opens) & (ends <= closes)
-    if inside.sum() < 10:
+    if inside.sum() < _FEWEST_FOR_A_TREND:
         return piled
     # A late clump of arrivals also fills a healthy server, but only a queue makes them slower.
     return min(piled, _slope(starts[inside], (ends - starts)[inside]))
@@ -147,18 +157,18 @@ def _slope(x: Floats, y: Floats) -> float:
 def _luck(
     starts: Floats, strain: Floats, judged: Mask, rate: float, latency: float, share: float
 ) -> float:
-    """How much busier this probe's busy spells were than those of a typical Poisson stream.
+    """Return how much busier this probe's busy spells were than a typical Poisson stream's.
 
     The slowest requests are those that met a clump of arrivals, and the clumps differ by chance
     from probe to probe. The arrivals are known, so that chance can be taken out: a control
     variate. The server's memory for arrivals is taken as the one that best explains the latencies.
     """
     count = int(judged.sum())
-    if count < 100 or not np.ptp(strain[judged]):
+    if count < _FEWEST_FOR_LUCK or not np.ptp(strain[judged]):
         return 1.0
     z = NormalDist().inv_cdf(min(max(share, 1 / count), 1 - 1 / count))
     best, luck = 0.0, 1.0
-    for memory in latency * 2.0 ** np.arange(-2, 5):
+    for memory in latency * _MEMORIES:
         decayed = np.logaddexp.accumulate(starts / memory)
         # A first token depends on the arrivals before it, the later ones also on those after.
         for lag in (0.0, latency):
@@ -171,16 +181,16 @@ def _luck(
                 # Such a sum is nearly gamma-distributed; this is Wilson and Hilferty's quantile.
                 usual = rate * memory * (1 - 1 / (9 * shape) + z / (3 * math.sqrt(shape))) ** 3
                 best, luck = fit, float(np.quantile(others, share) / usual)
-    return max(luck, 0.5) if best > 0.5 else 1.0
+    return max(luck, _LEAST_LUCK) if best > _LEAST_CORRELATION else 1.0
 
 
 def _throughput(requests: list[Request]) -> float:
-    """Requests a second that an overloaded server got through; some must have succeeded."""
+    """Return the requests a second that an overloaded server got through. Some must succeed."""
     ends = sorted(request.end for request in requests if request.status == "ok")
     overall = len(ends) / (ends[-1] - min(request.start for request in requests))
     # Requests end in waves, so the time before the first is left out only after a few of them.
     filling = ends[0] - min(request.start for request in requests)
-    if len(ends) >= 10 and ends[-1] - ends[0] > 2 * filling:
+    if len(ends) >= _FEWEST_FOR_A_TREND and ends[-1] - ends[0] > 2 * filling:
         return (len(ends) - 1) / (ends[-1] - ends[0])
     return overall
 

@@ -42,7 +42,7 @@ def lossy_differences(config: StudyConfig, candidate: Candidate) -> list[str]:
 
 
 def agreement(reference: Sequence[Completion], other: Sequence[Completion]) -> Agreement:
-    """Compares up to the first token that differs: past it the two contexts are not the same."""
+    """Compare two outputs up to the first token that differs, past which their contexts do."""
     distances, shares = [], []
     for ours, theirs in zip(reference, other, strict=True):
         pairs = list(zip(ours.tokens, theirs.tokens, strict=False))
@@ -58,7 +58,7 @@ def agreement(reference: Sequence[Completion], other: Sequence[Completion]) -> A
 def check_output(
     baseline: Sequence[TrialResult], finalist: Sequence[TrialResult]
 ) -> OutputCheck | None:
-    """Judges a finalist's launches against the baseline's; None if there is nothing to judge by."""
+    """Judge a finalist's output against the baseline's. Return None if none was sampled."""
     checks = []
     references = [launch.completions for launch in baseline if launch.completions]
     outputs = [launch.completions for launch in finalist if launch.completions]
@@ -86,7 +86,7 @@ def check_output(
 
 
 def _total_variation(a: Mapping[str, float], b: Mapping[str, float]) -> float:
-    """Over the listed tokens, with all the others as one."""
+    """Return the distance over the listed tokens, with all the others counted as one."""
     p = {token: math.exp(logprob) for token, logprob in a.items()}
     q = {token: math.exp(logprob) for token, logprob in b.items()}
     listed = sum(abs(p.get(token, 0.0) - q.get(token, 0.0)) for token in p.keys() | q.keys())

@@ -23,7 +23,7 @@ class _Cause:
     pattern: str
     remedy: str
     cures: tuple[str, ...] | None
-    """The starts of the flags that could cure it. None: any that is not known to be about speed."""
+    """The starts of the flags that could cure it. With None, any flag but those of speed could."""
 
 
 _TOO_LONG = _Cause(
@@ -61,12 +61,12 @@ _SERVER_FAULT = "The trial's server log has the details."
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Of the error that most failed requests share."""
+    """The error that most of a load's failed requests share, and its remedy."""
 
     error: str
     remedy: str
     share: float
-    """Of the requests that ended, those that failed for any reason."""
+    """The share of the requests that ended which failed, for any reason."""
     _cause: _Cause | None
 
     def __str__(self) -> str:
@@ -78,7 +78,7 @@ class Diagnosis:
         return self._cause is not None
 
     def dooms(self, config: StudyConfig) -> bool:
-        """Whether no value of any tuned setting could cure it."""
+        """Return whether no value of any tuned setting could cure it."""
         if self._cause is None:
             return False
         if self._cause.cures is None:
@@ -91,7 +91,7 @@ class Diagnosis:
 
 
 def diagnose(levels: Sequence[LoadLevel], context: int | None = None) -> Diagnosis | None:
-    """None if no request failed. `context` is the server's `max-model-len`, if it is known."""
+    """Explain the failed requests, if any. `context` is the server's `max-model-len`."""
     ended = [r for level in levels for r in level.requests if r.status != "cut_off"]
     failed = [request for request in ended if request.status == "error"]
     if not failed:
@@ -109,5 +109,5 @@ def diagnose(levels: Sequence[LoadLevel], context: int | None = None) -> Diagnos
 
 
 def _wording(request: Request) -> str:
-    """Token counts differ between two tellings of one cause."""
+    """Return an error without its numbers, which differ between requests with one cause."""
     return re.sub(r"\d+", "", request.error or "")

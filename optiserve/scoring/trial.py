@@ -191,7 +191,7 @@ def _missed_slo(config: StudyConfig, run: str, level: _Level) -> Failure:
 
 
 def _combine(by_run: Sequence[float], objective: Objective) -> float:
-    """Goodput's mean is geometric, so that the run with the shortest requests does not decide."""
+    """Average over runs: for goodput geometrically, so that the fastest run does not decide."""
     if is_goodput(objective):
         return math.pow(math.prod(by_run), 1 / len(by_run))
     return fmean(by_run)

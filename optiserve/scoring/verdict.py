@@ -19,10 +19,12 @@ from optiserve.scoring.quality import check_output, lossy_differences
 
 SMALLEST_GAIN = 0.01
 """Less than this is not worth a changed deployment, however sure it is."""
+_SERVED_WHOLE = 0.99
+"""At this attainment of a fixed rate, there is no goodput left to gain."""
 
 
 def best_of(config: StudyConfig, results: Sequence[TrialResult]) -> TrialResult | None:
-    """The complete trial with the best first objective; the earlier one wins a tie."""
+    """Return the complete trial with the best first objective. The earlier one wins a tie."""
     sign = 1 if config.objectives[0].maximize else -1
     complete = [result for result in results if result.state == "complete"]
     return max(complete, key=lambda r: (sign * r.values[0], -r.number), default=None)
@@ -124,7 +126,7 @@ def _from_reruns(
 def _objection(
     launches: Sequence[TrialResult], control: Sequence[TrialResult] | None
 ) -> str | None:
-    """Why a finalist cannot win. Its output is checked if `control` is given."""
+    """Return why a finalist cannot win, if so. Its output is checked if `control` is given."""
     for launch in launches:
         if launch.state == "pruned":
             return f"in round {launch.trial.round}, {launch.failure}"
@@ -222,7 +224,7 @@ def _baseline_serves_all(config: StudyConfig, searched: Sequence[TrialResult]) -
         for repeat in baseline.repeats
         if repeat.kind == "scored"
     ]
-    return all(level.rate and level.metrics.attainment >= 0.99 for level in tops)
+    return all(level.rate and level.metrics.attainment >= _SERVED_WHOLE for level in tops)
 
 
 def _missed_limit(launch: TrialResult) -> bool:

@@ -1,1 +1,1 @@
-"""The run folder and the Optuna storage, both ways."""
+"""Writing and reading the run folder, and its mirror in Optuna."""

@@ -53,14 +53,14 @@ def claim_new(study_folder: Path) -> Claim:
 
 
 def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
-    """The parts of `current` that the stored run knows otherwise."""
+    """Return the parts of an identity in which the stored run differs from the current one."""
     return [name for name, value in current.items() if stored.get(name, value) != value]
 
 
 def find_newest(
     study_folder: Path, identity: Mapping[str, str]
 ) -> tuple[Layout | None, list[Notice]]:
-    """The newest run with this identity, and notices of unfinished runs passed over."""
+    """Return the newest run with this identity, and notices of unfinished runs passed over."""
     notices: list[Notice] = []
     for age, folder in enumerate(runs_in(study_folder)):
         layout = Layout(folder.resolve())

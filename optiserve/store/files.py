@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class DamagedFile(InputError):
+    """A file of a run cannot be read."""
+
     def __init__(
         self,
         path: Path,
@@ -30,6 +32,7 @@ class DamagedFile(InputError):
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` inside the block into a message."""
     try:
         yield
     except OSError as error:
@@ -63,7 +66,7 @@ def replace_file(path: Path, content: str | bytes, *, durable: bool = True) -> N
 
 
 def write_record(path: Path, record: object) -> None:
-    """As JSON, compressed if the name ends in `.gz`."""
+    """Write a record as JSON, compressed if the name ends in `.gz`."""
     if path.suffix == ".gz":
         replace_file(path, gzip.compress(to_json(record), compresslevel=1, mtime=0))
     else:

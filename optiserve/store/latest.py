@@ -12,12 +12,12 @@ LATEST = "latest"
 
 
 def new_stamp() -> str:
-    """The name for a run that starts now. Names sort by time."""
+    """Return the name for a run that starts now. Names sort by time."""
     return datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
 
 
 def runs_in(study_folder: Path) -> list[Path]:
-    """The study's runs, newest first.
+    """Return the study's runs, newest first.
 
     Copying with `cp -rL` turns `latest` into a second copy of a run. That copy counts only if it
     holds later work than the newest run does.
@@ -29,7 +29,7 @@ def runs_in(study_folder: Path) -> list[Path]:
 
 
 def latest_run(study_folder: Path) -> Path | None:
-    """The run that `latest` links to, or the newest run if there is no such link."""
+    """Return the run that `latest` links to, or the newest run if there is no such link."""
     link = study_folder / LATEST
     if link.is_symlink() and Layout(link).state.exists():
         return link

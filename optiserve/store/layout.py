@@ -11,7 +11,7 @@ REQUESTS_FILE = "requests.json.gz"
 
 @dataclass(frozen=True)
 class Layout:
-    """`run.json` and the trials' files are the record. All else is rebuilt from them."""
+    """The paths in a run folder. `run.json` and the trials' files are the record of the rest."""
 
     folder: Path
 
@@ -55,12 +55,12 @@ class Layout:
         return self.trials / f"{number:04d}"
 
     def search_lengths(self) -> set[int]:
-        """The lengths of the search at which finalists were rerun."""
+        """Return the lengths of the search at which finalists were rerun."""
         names = (path.name.removeprefix("after-") for path in self.folder.glob("finalists/after-*"))
         return {int(name) for name in names if name.isdecimal()}
 
     def finalists(self, searched: int) -> Path:
-        """Reruns belong to a search of one length: an extended run gets fresh ones."""
+        """Return the reruns' folder for a search of this length. A longer one gets its own."""
         return self.folder / "finalists" / f"after-{searched:04d}"
 
     def trial(self, trial: Trial, searched: int) -> Path:
@@ -69,5 +69,5 @@ class Layout:
         return self.finalists(searched) / f"round-{trial.round}" / f"{trial.number:04d}"
 
     def repeat(self, trial: Trial, searched: int, repeat: Repeat | SentLoad) -> Path:
-        """Named by seed too, so that it is found whatever the repeat later counts as."""
+        """Return a load's folder. The seed names it, as a repeat may later count as a probe."""
         return self.trial(trial, searched) / "benchmarks" / repeat.run / f"seed-{repeat.seed}"

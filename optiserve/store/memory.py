@@ -13,7 +13,7 @@ from optiserve.records.trial import SentLoad, Trial, TrialResult
 
 
 class MemoryRun:
-    """Keeps results and writes nothing, for replays. `RunFolder` adds the files."""
+    """A run that keeps its results in memory, as a replay does. `RunFolder` adds the files."""
 
     def __init__(self, state: RunState, describe: Describe) -> None:
         self.state = state
@@ -48,13 +48,13 @@ class MemoryRun:
         return any(_same_launch(trial, other) for other in self.missing)
 
     def begin(self, trial: Trial) -> None:
-        """An attempt at `trial` starts."""
+        """Make room for the files of an attempt that starts."""
 
     def log(self, trial: Trial, text: LogText) -> None:
-        """Its server or load generator printed something."""
+        """Keep what a trial's server or load generator printed."""
 
     def keep(self, trial: Trial, load: SentLoad) -> None:
-        """One of its loads ended."""
+        """Keep the requests of a load that has ended."""
 
 
 def _same_launch(one: Trial, other: Trial) -> bool:

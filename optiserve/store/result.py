@@ -62,7 +62,7 @@ def result_json(
 
 
 def trials_in_result(layout: Layout) -> list[Trial] | None:
-    """The trials and reruns that the run's `result.json` lists, or None if it cannot be read."""
+    """Return the trials and reruns that `result.json` lists, or None if it cannot be read."""
     try:
         listing = read_record(layout.result, _Listing)
     except DamagedFile:

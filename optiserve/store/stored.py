@@ -23,6 +23,8 @@ from optiserve.store.missing import ExpectedTrials, MissingTrial
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run as it was read from its folder. Requests are read only when they are asked for."""
+
     layout: Layout
     state: RunState
     searched: list[TrialResult]
@@ -58,7 +60,7 @@ class StoredRun:
         return self.layout.trial(result.trial, self.search_length)
 
     def levels(self, result: TrialResult, repeat: Repeat) -> list[LoadLevel]:
-        """Every request of one repeat, with the windows that it was measured over."""
+        """Return every request of one repeat, with the windows that it was measured over."""
         folder = self.layout.repeat(result.trial, self.search_length, repeat)
         return read_record(folder / REQUESTS_FILE, list[LoadLevel])
 
@@ -81,7 +83,7 @@ def with_seed(config: StudyConfig, seed: int) -> StudyConfig:
 
 
 def find_run(path: Path) -> Layout:
-    """`path` is a run folder, a file in one, or a study's folder, which means its latest run."""
+    """Find a run by its folder, a file in it, or its study's folder, which means the latest."""
     path = path.expanduser()
     folder = path.parent if path.is_file() and path.name != LATEST else path
     if folder.name == LATEST:

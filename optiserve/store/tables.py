@@ -59,7 +59,7 @@ def metrics_row(metrics: Metrics) -> Row:
 
 
 def repeat_rows(result: TrialResult, repeat: Repeat) -> Iterator[Row]:
-    """A row for each load level. `score` is the trial's, over all runs, for this repeat."""
+    """Yield a row for each load level. `score` is the trial's, over all runs, for this repeat."""
     scored = repeat.kind == "scored" and repeat.index < len(result.scores)
     server: Row = {}
     if repeat.counters:
@@ -83,7 +83,7 @@ def repeat_rows(result: TrialResult, repeat: Repeat) -> Iterator[Row]:
 
 
 def results_csv(results: Iterable[TrialResult], engine: str) -> str:
-    """A row for each scored repeat and level, and one for a trial that has none."""
+    """Return a row for each scored repeat and level, and one for a trial that has none."""
     rows: list[Row] = []
     for result in results:
         scored = [repeat for repeat in result.repeats if repeat.kind == "scored"]

@@ -14,7 +14,7 @@ from optiserve.store.stored import StoredRun
 
 
 def unsent_switches(stored: StoredRun, results: Iterable[TrialResult]) -> str | None:
-    """A sentence on the flags that any of these launches lacked, or None if they lacked none."""
+    """Return a sentence on the flags that these launches lacked, or None if they lacked none."""
     help = None
     with suppress(DamagedFile):
         help = stored.flag_help
