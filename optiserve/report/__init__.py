@@ -1,1 +1,1 @@
-"""Diagnosis, the HTML report, data frames and exports, from a stored run alone."""
+"""The diagnosis, HTML report, data frames and exports, all made from a stored run alone."""

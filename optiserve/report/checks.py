@@ -1,17 +1,17 @@
-"""Mistakes that make a study's figures mislead. Each check is silent when all is well."""
+"""Checks for what makes a study's figures mislead. Each yields no finding when all is well."""
 
 from collections.abc import Iterator, Sequence
 
 from optiserve.config.dimension import is_number
 from optiserve.flags.parallelism import PARALLEL_SIZES
-from optiserve.records.notices import (
-    TrialWarning,
-)
-from optiserve.records.trial import TrialResult
-from optiserve.report.comparison import Side
+from optiserve.records.notices import TrialWarning
+from optiserve.records.trial import Trial
+from optiserve.report.comparison import Arm
+from optiserve.report.facts import run_suffix
 from optiserve.report.finding import Finding
+from optiserve.report.kernels import kernel_warnings
 from optiserve.report.notices import cause
-from optiserve.report.pressure import pressure_on, slack_limits
+from optiserve.report.server_load import server_load, unreached_limits
 from optiserve.report.wording import count, listing
 from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun
@@ -19,25 +19,30 @@ from optiserve.store.unsent import unsent_switches
 
 _STRAY_HITS = 0.1
 """A chat template and chance give a few hits even to prompts that share nothing."""
+_IN_WHOLE_BLOCKS = 0.75
+"""The block size is to blame if whole blocks hold less than this share of a shared prefix."""
+_HIGHEST_SHARE = 0.98
+"""A range of fractions that reaches this cannot usefully be widened."""
 _MOST_NAMED = 20
-"""Damaged or missing files that a finding lists by name."""
+"""A finding names no more files than this."""
 
 
-def prefix_cache(stored: StoredRun, side: Side) -> Iterator[Finding]:
-    server = side.launches[0].server
+def prefix_cache(stored: StoredRun, arm: Arm) -> Iterator[Finding]:
+    """Check the prefix cache's hit rate against the share of each prompt that is shared."""
+    server = arm.launches[0].server
     for run in stored.config.benchmark.runs:
-        workload, pressure = run.workload, pressure_on(stored, side, run.name)
-        if not (server and pressure and workload and workload.prompt_tokens) or workload.dataset:
+        workload, load = run.workload, server_load(stored, arm, run.name)
+        if not (server and load and workload and workload.prompt_tokens) or workload.dataset:
             continue
-        shared, hits = workload.shared_prefix_tokens, pressure.hit_rate or 0.0
+        shared, hits = workload.shared_prefix_tokens, load.hit_rate or 0.0
         expected, block = shared / workload.prompt_tokens, server.block_size or 1
-        where = f" in {run.name}" if len(stored.config.benchmark.runs) > 1 else ""
+        where = run_suffix(stored.config, run.name, " in ")
         evidence = (
-            f"{hits:.0%} of prompt tokens hit the cache{where} ({side.name}); "
+            f"{hits:.0%} of prompt tokens hit the cache{where} ({arm.name}); "
             f"the workload shares {expected:.0%}."
         )
         # A preempted request finds its own blocks again, which is no fault of the benchmark.
-        if hits > expected + _STRAY_HITS and not pressure.preemptions:
+        if hits > expected + _STRAY_HITS and not load.preemptions:
             yield Finding(
                 "prefix_cache",
                 "The prefix cache hit more often than the workload allows",
@@ -46,24 +51,17 @@ def prefix_cache(stored: StoredRun, side: Side) -> Iterator[Finding]:
                 "between repeats, and check that the prompts differ.",
             )
         elif hits < expected / 2 and expected > _STRAY_HITS:
-            remedy = (
-                "The prefix is being evicted, or read again by each replica: enlarge the cache."
-            )
-            if (
-                server.prefix_caching is False
-                or side.settings.get("enable-prefix-caching") is False
-            ):
-                remedy = "Prefix caching is off: turn enable-prefix-caching on."
-            elif shared // block * block < 0.75 * shared:
-                remedy = (
-                    f"Only whole blocks of {block} tokens are reused: try a smaller block-size."
-                )
-            yield Finding("prefix_cache", "The shared prefix is not being reused", evidence, remedy)
+            fix = "The prefix is being evicted, or read again by each replica: enlarge the cache."
+            if server.prefix_caching is False or arm.settings.get("enable-prefix-caching") is False:
+                fix = "Prefix caching is off: turn enable-prefix-caching on."
+            elif shared // block * block < _IN_WHOLE_BLOCKS * shared:
+                fix = f"Only whole blocks of {block} tokens are reused: try a smaller block-size."
+            yield Finding("prefix_cache", "The shared prefix is not being reused", evidence, fix)
 
 
-def eager(stored: StoredRun, side: Side) -> Iterator[Finding]:
-    # Where it was tuned, it was measured both ways.
-    if side.settings.get("enforce-eager") is True and "enforce-eager" not in stored.config.tune:
+def eager(stored: StoredRun, arm: Arm) -> Iterator[Finding]:
+    """Check for a fixed `enforce-eager`. One that was tuned was measured both ways."""
+    if arm.settings.get("enforce-eager") is True and "enforce-eager" not in stored.config.tune:
         yield Finding(
             "eager",
             "enforce-eager was left on",
@@ -75,62 +73,61 @@ def eager(stored: StoredRun, side: Side) -> Iterator[Finding]:
 
 
 def fp8_backend(stored: StoredRun) -> Iterator[Finding]:
-    """The backend under an 8-bit cache, against that of the most similar trial without one."""
-    config = stored.config
-    started = [r for r in stored.searched if r.server and r.server.attention_backend]
-    settings = {r.number: config.launch(r.candidate).settings for r in started}
-    fp8 = {n for n, each in settings.items() if str(each.get("kv-cache-dtype")).startswith("fp8")}
-    plain = {
-        (str(settings[r.number].get("attention-backend")), _backend(r)): r
-        for r in reversed(started)
-        if r.number not in fp8
-    }
-    for result in (r for r in started if r.number in fp8):
-        asked = str(settings[result.number].get("attention-backend"))
-        usual = {backend: r for (named, backend), r in plain.items() if named == asked}
-        if usual and _backend(result) not in usual:
-            backend, other = next(iter(usual.items()))
+    """Check that trials which asked for one attention backend got it with any cache type."""
+    fp8: list[tuple[str, str, Trial]] = []
+    usual: dict[str, dict[str, Trial]] = {}
+    for result in reversed(stored.searched):
+        if result.server and (backend := result.server.attention_backend):
+            settings = stored.config.launch(result.candidate).settings
+            asked = str(settings.get("attention-backend"))
+            if str(settings.get("kv-cache-dtype")).startswith("fp8"):
+                fp8.append((asked, backend, result.trial))
+            else:
+                usual.setdefault(asked, {})[backend] = result.trial
+    for asked, backend, trial in reversed(fp8):
+        if asked in usual and backend not in usual[asked]:
+            other_backend, other = next(iter(usual[asked].items()))
             yield Finding(
                 "fp8_backend",
                 "The attention backend changed under the FP8 cache",
-                f"With an FP8 cache, {result.trial} ran on {_backend(result)}; without one, "
-                f"{other.trial} ran on {backend}. Their difference is not the cache's alone.",
+                f"With an FP8 cache, {trial} ran on {backend}; without one, "
+                f"{other} ran on {other_backend}. Their difference is not the cache's alone.",
                 "Set attention-backend to one that supports FP8 on this card, or tune it.",
             )
             return
 
 
-def unreached_limits(stored: StoredRun, side: Side) -> Iterator[Finding]:
-    slack = {k: v for k, v in slack_limits(stored, side).items() if k in stored.config.tune}
-    if slack:
+def idle_limits(stored: StoredRun, arm: Arm) -> Iterator[Finding]:
+    """Check for tuned limits that the load never reached."""
+    if idle := {k: v for k, v in unreached_limits(stored, arm).items() if k in stored.config.tune}:
         yield Finding(
             "unreached_limit",
-            f"The load never reached the limit set by {listing(list(slack))}",
-            f"In {side.phrase}, {'; '.join(dict.fromkeys(slack.values()))}.",
+            f"The load never reached the limit set by {listing(list(idle))}",
+            f"In {arm.phrase}, {'; '.join(dict.fromkeys(idle.values()))}.",
             "Higher values cannot help at this load. Search lower ones only, "
             "or test the load that you expect at the peak.",
         )
 
 
-def range_edges(stored: StoredRun, side: Side, settled: set[str]) -> Iterator[Finding]:
-    """`settled` names the settings that a wider range is known not to help."""
-    tuned = side.result.candidate.params | side.result.candidate.env
+def range_edges(stored: StoredRun, arm: Arm, settled: set[str]) -> Iterator[Finding]:
+    """Check for values at an end of their range. A wider range cannot help `settled` settings."""
+    tuned = arm.result.candidate.params | arm.result.candidate.env
     edges = []
     for name, dimension in (stored.config.tune | stored.config.tune_env).items():
-        if name in settled or name in PARALLEL_SIZES or name not in tuned:
+        if name in settled or name in PARALLEL_SIZES or name not in tuned or not dimension.ordered:
             continue
         index = dimension.index(tuned[name])
         if index is None or dimension.size < 3 or not is_number(value := dimension.value(index)):
             continue
         is_share = isinstance(value, float) and value <= 1
-        if dimension.ordered and index == 0 and value > (0 if is_share else 1):
+        if index == 0 and value > (0 if is_share else 1):
             edges.append(f"{name} {value} is the lowest value tried")
-        elif dimension.ordered and index == dimension.size - 1 and not (is_share and value >= 0.98):
+        elif index == dimension.size - 1 and not (is_share and value >= _HIGHEST_SHARE):
             edges.append(f"{name} {value} is the highest value tried")
     if edges:
         yield Finding(
             "range_edge",
-            f"{side.name.capitalize()} lies at the edge of the search space",
+            f"{arm.name.capitalize()} lies at the edge of the search space",
             f"{listing(edges)}.",
             "Widen the range past that edge, with this run as optimization.warm_start.",
         )
@@ -138,24 +135,31 @@ def range_edges(stored: StoredRun, side: Side, settled: set[str]) -> Iterator[Fi
 
 def slow_client(stored: StoredRun) -> Iterator[Finding]:
     launches = [result for result in (*stored.searched, *stored.reruns) if result.repeats]
-    complaints = [
-        (result, warning)
-        for result in launches
-        for warning in result.warnings
-        if warning.kind in (TrialWarning.CLIENT_SATURATED, TrialWarning.CLIENT_LATE)
-    ]
-    if complaints:
-        affected = len({id(result) for result, _ in complaints})
-        _, first = complaints[0]
+    kinds = TrialWarning.CLIENT_SATURATED, TrialWarning.CLIENT_LATE
+    warnings = ([each for each in launch.warnings if each.kind in kinds] for launch in launches)
+    if affected := list(filter(None, warnings)):
+        first = affected[0][0]
         yield Finding(
             "client",
             "The load generator could not keep up",
-            f"In {affected} of {count(len(launches), 'launch')}: {cause(first)}",
+            f"In {len(affected)} of {count(len(launches), 'launch')}: {cause(first)}",
             first.facts["remedy"],
         )
 
 
+def missing_kernels(stored: StoredRun) -> Iterator[Finding]:
+    if warnings := kernel_warnings(stored.searched):
+        yield Finding(
+            "kernels",
+            "vLLM ran without some of its kernels",
+            " ".join(warning.facts["line"] for warning in warnings),
+            "An installation that has them, as vLLM's container image does, may rank the settings "
+            "otherwise. Install them as vLLM says, and run the study again with --new.",
+        )
+
+
 def lost_switches(stored: StoredRun) -> Iterator[Finding]:
+    """Check for boolean flags that an earlier release left out of a server's command."""
     if unsent := unsent_switches(stored, (*stored.searched, *stored.reruns)):
         title = "Some servers did not get all of their settings"
         yield Finding("unsent", title, unsent, "Run the study again with --new.")
@@ -183,10 +187,7 @@ def damaged_files(stored: StoredRun) -> Iterator[Finding]:
 
 
 def file_names(stored: StoredRun, files: Sequence[DamagedFile]) -> str:
+    """Return the files' paths inside the run folder in words, shortened if they are many."""
     paths = sorted(str(each.path.relative_to(stored.layout.folder)) for each in files)
     more = [f"{len(paths) - _MOST_NAMED} more"] if len(paths) > _MOST_NAMED else []
     return listing([*paths[:_MOST_NAMED], *more])
-
-
-def _backend(result: TrialResult) -> str:
-    return (result.server and result.server.attention_backend) or ""

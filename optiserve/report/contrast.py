@@ -1,4 +1,4 @@
-"""One setting's values against each other, by least squares on the log score."""
+"""Compares one setting's values with each other, by least squares on the log score."""
 
 import itertools
 import math
@@ -10,15 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from optiserve.scoring.noise import LogVariance
+
 Floats: TypeAlias = NDArray[np.float64]
 
 FEWEST_DEGREES = 4
 """A variance with fewer degrees of freedom can be small by luck."""
+_TAIL = 0.025
+"""Each tail of a 95% interval, which Bonferroni's correction divides among all comparisons."""
+_LEAST_DIVISOR, _LARGEST_LOG = 0.05, 50
+"""These bound one minus a trial's leverage and a log ratio, so that every figure stays finite."""
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """A setting's best value against its worst. 0.1 is 10% better."""
+    """A setting's best value against its worst, with the interval. A size of 0.1 is 10% better."""
 
     best: str
     worst: str
@@ -27,7 +33,7 @@ class Contrast:
     high: float
     """No two of `values` lie further apart than this."""
     values: list[str]
-    """Those that the trials tell apart from changes in other settings."""
+    """The values that the trials tell apart from changes in other settings."""
     wins: list[tuple[str, str]]
     """Each pair of values whose first is surely the better."""
     trials: int
@@ -36,22 +42,15 @@ class Contrast:
 
 
 @dataclass(frozen=True)
-class Noise:
-    """Of one launch's log score."""
-
-    variance: float
-    degrees: int
-
-
-@dataclass(frozen=True)
-class Judge:
-    """Intervals hold together, at 95%, for every pair of values of all `settings`."""
+class ContrastEstimator:
+    """Estimates contrasts whose 95% intervals hold together over a study's tuned `settings`."""
 
     settings: int
-    noise: Noise | None
+    noise: LogVariance | None
+    """The scatter of one launch's score, if the run shows enough of it."""
 
     def matched(self, groups: Sequence[Sequence[tuple[str, float]]]) -> Contrast | None:
-        """From groups of (value, log score) within which no other setting varies."""
+        """Estimate from groups of (value, log score) within which no other setting varies."""
         groups = [group for group in groups if len({value for value, _ in group}) > 1]
         values = list(dict.fromkeys(value for group in groups for value, _ in group))
         if not groups:
@@ -63,7 +62,7 @@ class Judge:
         return self._contrast(design, scores, values, groups=len(groups))
 
     def fitted(self, columns: Sequence[list[str]], logs: Sequence[float]) -> Contrast | None:
-        """For the first column, with the others' effects taken to add to it."""
+        """Estimate for the first column's setting, taking the effects of all columns to add up."""
         values = [list(dict.fromkeys(column)) for column in columns]
         if len(values[0]) < 2:
             return None
@@ -73,7 +72,7 @@ class Judge:
     def _contrast(
         self, design: Floats, scores: Floats, values: list[str], groups: int
     ) -> Contrast | None:
-        """The first columns stand for `values`. The means of `groups` were taken out."""
+        """Fit a design whose first columns stand for `values`, with `groups` means taken out."""
         inverse = np.linalg.pinv(design, rcond=1e-9)
         fit = inverse @ scores
         residuals = scores - design @ fit
@@ -88,8 +87,8 @@ class Judge:
             return None
 
         # An ill-fitting model errs unevenly, which the sandwich estimate (HC3) allows for.
-        uneven = (residuals / np.maximum(1 - leverage, 0.05)) ** 2
-        critical = float(stdtrit(degrees, 1 - 0.025 / len(pairs) / self.settings))
+        uneven = (residuals / np.maximum(1 - leverage, _LEAST_DIVISOR)) ** 2
+        critical = float(stdtrit(degrees, 1 - _TAIL / len(pairs) / self.settings))
         found = []
         for a, b in pairs:
             weights = inverse[a] - inverse[b]
@@ -105,14 +104,14 @@ class Judge:
             low=_ratio(size - margin),
             high=_ratio(high),
             values=[values[index] for index in sorted({i for pair in pairs for i in pair})],
-            wins=[(values[a], values[b]) for gap, doubt, a, b in found if gap > doubt],
+            wins=[(values[a], values[b]) for gap, margin, a, b in found if gap > margin],
             trials=len(scores),
             matched=bool(groups),
         )
 
 
 def _separable(projection: Floats, count: int) -> list[tuple[int, int]]:
-    """The pairs of the largest set of values whose differences the design determines."""
+    """Return the pairs of the largest set of values whose differences the design determines."""
 
     def determined(a: int, b: int) -> bool:
         kept = projection[a, a] - projection[a, b] - projection[b, a] + projection[b, b]
@@ -128,4 +127,4 @@ def _indicators(column: list[str], values: list[str]) -> Floats:
 
 
 def _ratio(log: float) -> float:
-    return math.expm1(min(log, 50))
+    return math.expm1(min(log, _LARGEST_LOG))

@@ -7,26 +7,32 @@ from statistics import fmean
 
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
-from optiserve.report.comparison import Side
+from optiserve.report.comparison import Arm
 
 _SAME_LOAD = 1.03
 """A capacity search lands on many rates a hair apart, whose scatter is noise and not a curve."""
 _FAR_PAST = 3.0
 """A probe at more than this many times the capacity, as the opening burst, squashes the curve."""
+_LEAST_RISE, _LEAST_SAG = 1.5, 0.1
+"""A curve has a knee if it rises by this factor, and sags under its chord by this share of that."""
+_LEAST_SECONDS = 0.05
+"""A phase that took less is only what rounding left over."""
 _PHASES = {"probe": "finding the load", "warmup": "warm-up repeats", "scored": "scored repeats"}
 
 
 @dataclass(frozen=True)
 class CurvePoint:
+    """A figure at one load, which is a request rate or else a number of streams."""
+
     load: float
     is_rate: bool
     value: float
     attainment: float
 
 
-def load_points(side: Side, run: str, metric: str) -> list[CurvePoint]:
-    """Goodput or a latency's p95 by rising load, from the probes and repeats of every launch."""
-    launches = [side.result, *side.launches] if side.fresh else side.launches
+def load_points(arm: Arm, run: str, metric: str) -> list[CurvePoint]:
+    """Return goodput or a latency's p95 by rising load, from all of an arm's probes and repeats."""
+    launches = [arm.result, *arm.launches] if arm.fresh else arm.launches
     levels = [
         level
         for launch in launches
@@ -55,8 +61,8 @@ def load_points(side: Side, run: str, metric: str) -> list[CurvePoint]:
 
 
 def knee(points: Sequence[CurvePoint]) -> CurvePoint | None:
-    """Where a rising curve bends: the point furthest under the line from its first to its last."""
-    if len(points) < 3 or points[-1].value < 1.5 * points[0].value:
+    """Return where a rising curve bends: the point furthest under the line between its ends."""
+    if len(points) < 3 or points[-1].value < _LEAST_RISE * points[0].value:
         return None
     first, last = points[0], points[-1]
 
@@ -65,13 +71,13 @@ def knee(points: Sequence[CurvePoint]) -> CurvePoint | None:
         return across - (point.value - first.value) / (last.value - first.value)
 
     deepest = max(points, key=sag)
-    return deepest if sag(deepest) > 0.1 else None
+    return deepest if sag(deepest) > _LEAST_SAG else None
 
 
 def pareto_front(
     points: Iterable[tuple[float, float]], maximize: tuple[bool, bool]
 ) -> list[tuple[float, float]]:
-    """The points that no other beats on both coordinates."""
+    """Return the points that no other beats on both coordinates."""
     across, up = (-1 if each else 1 for each in maximize)
     front: list[tuple[float, float]] = []
     for x, y in sorted(points, key=lambda point: (across * point[0], up * point[1])):
@@ -81,7 +87,7 @@ def pareto_front(
 
 
 def time_by_phase(results: Iterable[TrialResult]) -> dict[str, float]:
-    """Seconds, summed over workers, for each phase that took any."""
+    """Return the seconds of each phase that took any, summed over workers."""
     phases: dict[str, float] = {}
     for result in results:
         spent = [(_PHASES[repeat.kind], repeat.seconds) for repeat in result.repeats]
@@ -90,4 +96,4 @@ def time_by_phase(results: Iterable[TrialResult]) -> dict[str, float]:
         rest = max(0.0, result.seconds - sum(seconds for _, seconds in spent))
         for name, seconds in (*spent, ("other" if result.server else "failed starts", rest)):
             phases[name] = phases.get(name, 0.0) + seconds
-    return {name: seconds for name, seconds in phases.items() if seconds > 0.05}
+    return {name: seconds for name, seconds in phases.items() if seconds > _LEAST_SECONDS}

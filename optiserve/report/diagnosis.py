@@ -7,41 +7,37 @@ from optiserve.report import checks
 from optiserve.report.comparison import compare
 from optiserve.report.effects import LARGEST_NON_EFFECT, SettingEffect, setting_effects
 from optiserve.report.finding import Finding
-from optiserve.report.kernels import missing_kernels
-from optiserve.report.pressure import slack_limits
+from optiserve.report.server_load import unreached_limits
 from optiserve.report.walls import find_wall
 from optiserve.report.wording import count, listing
 from optiserve.store.stored import StoredRun
 
-__all__ = ["Finding", "diagnose"]
-
 
 def diagnose(stored: StoredRun) -> list[Finding]:
-    """The walls, then what each setting did, then whatever casts doubt on the figures."""
+    """Return the bottlenecks, then each setting's effect, then what casts doubt on the figures."""
     comparison = compare(stored)
     subject = comparison.chosen or comparison.tuned or comparison.baseline
     walls = [
-        find_wall(stored, side, run.name)
-        for side in (comparison.baseline, subject)
-        if side
+        find_wall(stored, arm, run.name)
+        for arm in (comparison.baseline, subject)
+        if arm
         for run in stored.config.benchmark.runs
     ]
     effects = setting_effects(stored)
     findings = [*dict.fromkeys(wall for wall in walls if wall), *_effects(stored, effects)]
     if subject:
-        settled = {effect.name for effect in effects if effect.verdict == "no_effect"}
         findings += checks.prefix_cache(stored, subject)
         findings += checks.eager(stored, subject)
-        findings += checks.unreached_limits(stored, subject)
-        if comparison.chosen:
-            findings += checks.range_edges(
-                stored, subject, settled | {*slack_limits(stored, subject)}
-            )
+        findings += checks.idle_limits(stored, subject)
+    if chosen := comparison.chosen:
+        settled = {effect.name for effect in effects if effect.verdict == "no_effect"}
+        settled.update(unreached_limits(stored, chosen))
+        findings += checks.range_edges(stored, chosen, settled)
     return [
         *findings,
         *checks.fp8_backend(stored),
         *checks.slow_client(stored),
-        *missing_kernels(stored.searched),
+        *checks.missing_kernels(stored),
         *checks.lost_switches(stored),
         *checks.damaged_files(stored),
     ]
@@ -54,18 +50,18 @@ def _effects(stored: StoredRun, effects: Sequence[SettingEffect]) -> Iterator[Fi
         yield Finding(
             "mattered",
             f"{_names(mattered)} mattered",
-            " ".join(_moved(effect, objective) for effect in mattered),
+            " ".join(_describe_gain(effect, objective) for effect in mattered),
             "Pin the value in the deployment, and tune it again when the traffic changes.",
         )
     if idle := [effect for effect in effects if effect.verdict == "no_effect"]:
         yield Finding(
             "no_effect",
             f"{_names(idle)} did not move anything",
-            " ".join(_flat(effect, objective) for effect in idle).strip(),
+            " ".join(_describe_bound(effect, objective) for effect in idle).strip(),
             "Spend the next search's trials on something else.",
         )
     if (unclear := [effect for effect in effects if effect.verdict == "undecided"]) and scored > 1:
-        known = "".join(f" {flat}" for effect in unclear if (flat := _flat(effect, objective)))
+        known = "".join(f" {bound}" for e in unclear if (bound := _describe_bound(e, objective)))
         yield Finding(
             "undecided",
             f"The trials do not settle {_names(unclear)}",
@@ -79,7 +75,7 @@ def _names(effects: Sequence[SettingEffect]) -> str:
     return listing([effect.name for effect in effects])
 
 
-def _moved(effect: SettingEffect, objective: str) -> str:
+def _describe_gain(effect: SettingEffect, objective: str) -> str:
     parts = [effect.fatal] if effect.fatal else []
     if (contrast := effect.contrast) and contrast.low > 0:
         basis = "that differ in nothing else" if contrast.matched else "fitted together"
@@ -90,10 +86,11 @@ def _moved(effect: SettingEffect, objective: str) -> str:
     return f"{effect.name}: {'; '.join(parts)}."
 
 
-def _flat(effect: SettingEffect, objective: str) -> str:
+def _describe_bound(effect: SettingEffect, objective: str) -> str:
     contrast = effect.contrast
     if contrast is None or contrast.high >= LARGEST_NON_EFFECT:
         return ""
+    # Shorter whole parts go first, which puts numbers and ranges of them in order.
     values = sorted(contrast.values, key=lambda value: (len(re.split(r"[. ]", value)[0]), value))
     return (
         f"{effect.name}: over {listing(values)}, {objective} differs by {contrast.high:.1%} "

@@ -8,29 +8,30 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
-
 from optiserve.config.dimension import Dimension, is_number
 from optiserve.records.candidate import FlagValue
 from optiserve.records.failure import FailureKind
 from optiserve.records.trial import TrialResult
-from optiserve.report.comparison import Side
-from optiserve.report.contrast import FEWEST_DEGREES, Contrast, Judge, Noise
+from optiserve.report.comparison import Arm, by_trial
+from optiserve.report.contrast import FEWEST_DEGREES, Contrast, ContrastEstimator
 from optiserve.report.finding import Effect
-from optiserve.report.pressure import slack_limits
+from optiserve.report.server_load import unreached_limits
 from optiserve.report.wording import setting
+from optiserve.scoring.noise import LogVariance
 from optiserve.store.stored import StoredRun
 
-SMALLEST_EFFECT = 0.02
-LARGEST_NON_EFFECT = 0.05
-"""A setting did not move anything if even the top of its interval lies under this."""
-_MOST_LEVELS = 6
-_BINS = 3
+SMALLEST_EFFECT, LARGEST_NON_EFFECT = 0.02, 0.05
+"""An effect matters if it is sure and at least 2%, and is none if its interval lies under 5%."""
+_MOST_LEVELS, _BINS = 6, 3
+"""A setting with more than `_MOST_LEVELS` values is compared over `_BINS` ranges of them."""
 _CERTAIN = (FailureKind.CANNOT_FIT, FailureKind.OUT_OF_MEMORY, FailureKind.INVALID_ARGUMENT)
+"""These failures are no bad luck, so one of them is enough to blame a value."""
 
 
 @dataclass(frozen=True)
 class SettingEffect:
+    """What the search shows of one tuned flag or variable."""
+
     name: str
     verdict: Effect
     contrast: Contrast | None = None
@@ -41,7 +42,7 @@ class SettingEffect:
 
 
 def setting_effects(stored: StoredRun) -> list[SettingEffect]:
-    """One for each tuned flag and variable, the largest first."""
+    """Return the effect of each tuned flag and variable, the largest first."""
     trials = _Trials(stored)
     effects = map(trials.effect, trials.space)
     return sorted(effects, key=lambda e: -e.contrast.size if e.contrast else math.inf)
@@ -63,7 +64,7 @@ class _Trials:
         columns = {name: _column(stored, self._results, name, d) for name, d in self.space.items()}
         self._values = {name: [setting(v) for v in column] for name, column in columns.items()}
         self._levels = {name: _levels(column, list(self._logs)) for name, column in columns.items()}
-        self._judge = Judge(len(self.space), _noise(stored))
+        self._estimator = ContrastEstimator(len(self.space), _launch_noise(stored))
 
     def effect(self, name: str) -> SettingEffect:
         # A setting that exists only under this one is part of its effect.
@@ -75,20 +76,20 @@ class _Trials:
                 groups.setdefault(key, []).append(row)
         scored = [[row for row in group if row in self._logs] for group in groups.values()]
         rows, levels = sorted(row for group in scored for row in group), self._levels[name]
-        matched = self._judge.matched([[(levels[r], self._logs[r]) for r in g] for g in scored])
-        fitted = self._judge.fitted(
+        matched = self._estimator.matched([[(levels[r], self._logs[r]) for r in g] for g in scored])
+        fitted = self._estimator.fitted(
             [[self._levels[each][row] for row in rows] for each in (name, *others)],
             [self._logs[row] for row in rows],
         )
         contrast = max(
             filter(None, [matched, fitted]),
-            key=lambda c: (_is_real(c), len(c.values), c.low - c.high),
+            key=lambda c: (_matters(c), len(c.values), c.low - c.high),
             default=None,
         )
 
         mixed = [g for g, held in zip(groups.values(), scored, strict=True) if held and held != g]
         fatal = self._fatal(name, mixed)
-        if fatal or (contrast and _is_real(contrast)):
+        if fatal or (contrast and _matters(contrast)):
             return SettingEffect(name, "mattered", contrast, fatal, self._helped(name, contrast))
         covered = contrast and set(contrast.values) == {levels[row] for row in rows}
         if contrast and covered and contrast.high < LARGEST_NON_EFFECT and not mixed:
@@ -102,7 +103,7 @@ class _Trials:
         return frozenset(trial.number for trial, level in trials if (level, default) in wins)
 
     def _fatal(self, name: str, mixed: list[list[int]]) -> str | None:
-        """A value that never held, where a trial that differs in nothing else did."""
+        """Describe a value that never held, although a trial that differs in nothing else did."""
         column = self._values[name]
         held = {column[row] for row in self._logs}
         lost = [row for group in mixed for row in group if column[row] not in held]
@@ -114,14 +115,14 @@ class _Trials:
         return None
 
 
-def _is_real(contrast: Contrast) -> bool:
+def _matters(contrast: Contrast) -> bool:
     return contrast.low > 0 and contrast.size >= SMALLEST_EFFECT
 
 
 def _column(
     stored: StoredRun, results: list[TrialResult], name: str, dimension: Dimension
 ) -> list[FlagValue]:
-    """Each trial's value, as the study's own list spells it so that a default meets its like."""
+    """Return each trial's value as the search space spells it, so that a default can match one."""
     column = []
     for result in results:
         given = {**stored.config.server, **stored.config.env}
@@ -134,21 +135,21 @@ def _column(
 
     # A default above the range was tried with no other change. But a limit that was not reached
     # does nothing, so it equals the highest value tried, if that was not reached either.
-    def has_slack(result: TrialResult) -> bool:
-        side = Side(result, [result], stored.config.launch(result.candidate).settings)
-        return name in slack_limits(stored, side)
+    def is_unreached(result: TrialResult) -> bool:
+        arm = Arm(result, [result], stored.config.launch(result.candidate).settings)
+        return name in unreached_limits(stored, arm)
 
     tried = [(v, r) for v, r in zip(column, results, strict=True) if r.score and is_number(v)]
     default = next((value for value, result in tried if result.trial.is_baseline), None)
     top = max((value for value, result in tried if not result.trial.is_baseline), default=None)
     above = default is not None and top is not None and default > top
-    if above and all(has_slack(result) for value, result in tried if value in (default, top)):
+    if above and all(is_unreached(result) for value, result in tried if value in (default, top)):
         return [top if value == default else value for value in column]
     return column
 
 
 def _levels(column: list[FlagValue], rows: list[int]) -> dict[int, str]:
-    """Each row's value, or its third of the range where the values are many."""
+    """Return each row's value as text, or the range that it falls in if the values are many."""
     numbers = sorted(value for row in rows if is_number(value := column[row]))
     names: dict[float, str] = {}
     if len(set(numbers)) > _MOST_LEVELS:
@@ -164,18 +165,15 @@ def _levels(column: list[FlagValue], rows: list[int]) -> dict[int, str]:
     }
 
 
-def _noise(stored: StoredRun) -> Noise | None:
-    """From configurations that were launched more than once, or failing that from repeats.
+def _launch_noise(stored: StoredRun) -> LogVariance | None:
+    """Pool the scatter of configurations that were launched twice or more, or else of repeats.
 
     One repeat scatters more than a launch's mean does, which leaves room for what a launch adds.
     """
-    launches: dict[int, list[float]] = {}
-    for result in (*stored.searched, *stored.reruns):
-        if result.score:
-            launches.setdefault(result.number, []).append(result.score)
-    for samples in (list(launches.values()), [result.scores for result in stored.searched]):
-        logs = [np.log(sample) for sample in samples if len(sample) > 1 and min(sample) > 0]
-        degrees = sum(len(log) - 1 for log in logs)
-        if degrees >= FEWEST_DEGREES:
-            return Noise(sum(float(log.var()) * len(log) for log in logs) / degrees, degrees)
+    launches = by_trial(r for r in (*stored.searched, *stored.reruns) if r.score).values()
+    relaunched = [[launch.values[0] for launch in group] for group in launches]
+    for samples in (relaunched, [result.scores for result in stored.searched]):
+        noise = LogVariance.pooled(each for each in samples if all(score > 0 for score in each))
+        if noise.degrees >= FEWEST_DEGREES:
+            return noise
     return None

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from optiserve.config.benchmark import BenchmarkRun
-from optiserve.config.dimension import Dimension
 from optiserve.config.study import StudyConfig
 from optiserve.report.notices import describe
 from optiserve.report.wording import count, listing, setting
@@ -11,7 +10,7 @@ from optiserve.store.stored import StoredRun
 
 
 def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
-    """Names and values under headings: all that it takes to judge or repeat the study."""
+    """Return all that it takes to judge or repeat the study, as names and values by heading."""
     config, state = stored.config, stored.state
     study = [("model", config.model), ("SLO", slo_text(config) or "none")]
     study += [(run.name, load_text(run)) for run in config.benchmark.runs]
@@ -26,15 +25,16 @@ def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
         ("seed", str(state.seed)),
         ("search ended", describe(state.search_end.reason) if state.search_end else "not yet"),
     ]
-    defaults = {k: v for k, v in state.effective.items() if config.server.get(k) is None}
+    fixed = {name for name, value in config.server.items() if value is not None}
     groups = {
         "Study": study,
         "Search space": [
-            (name, _values(each)) for name, each in (config.tune | config.tune_env).items()
+            (name, ", ".join(map(setting, each.values)) if each.values else str(each))
+            for name, each in (config.tune | config.tune_env).items()
         ],
         "Fixed settings": [(k, setting(v)) for k, v in {**config.server, **config.env}.items()],
         "Effective defaults (from the planner)": [
-            (name, setting(value)) for name, value in sorted(defaults.items())
+            (k, setting(v)) for k, v in sorted(state.effective.items()) if k not in fixed
         ],
         "Hardware": list(_workers(stored)),
         "Versions": sorted(state.versions.items()),
@@ -43,6 +43,7 @@ def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
 
 
 def slo_text(config: StudyConfig) -> str:
+    """Return the SLO in words, or an empty string for a study without one."""
     if config.slo is None:
         return ""
     shown = [f"{name.upper()} ≤ {1000 * limit:g} ms" for name, limit in config.slo.limits.items()]
@@ -62,15 +63,16 @@ def load_text(run: BenchmarkRun) -> str:
     return f"{workload.dataset or shape}{shared}, {load}"
 
 
+def run_suffix(config: StudyConfig, run: str, joint: str = ", ") -> str:
+    """Return the words that name a benchmark run, which are needed only if there are several."""
+    return joint + run if len(config.benchmark.runs) > 1 else ""
+
+
 def _workers(stored: StoredRun) -> Iterator[tuple[str, str]]:
-    pretend = "" if stored.state.capabilities.measures else f"{stored.state.engine} "
+    engine = "" if stored.state.capabilities.measures else f"{stored.state.engine} "
     for name, machine in stored.state.machines.items():
         parts = [count(machine.physical_cores, "physical core")] if machine.physical_cores else []
         if machine.gpus:
             memory = machine.gpus[0].memory_total_gib
-            parts.insert(0, f"{len(machine.gpus)} x {pretend}{machine.card} ({memory:.0f} GiB)")
+            parts.insert(0, f"{len(machine.gpus)} x {engine}{machine.card} ({memory:.0f} GiB)")
         yield name, ", ".join(parts if machine.gpus else ["no GPU", *parts])
-
-
-def _values(dimension: Dimension) -> str:
-    return ", ".join(map(setting, dimension.values)) if dimension.values else str(dimension)

@@ -13,54 +13,37 @@ import plotly.graph_objects as go
 
 from optiserve.records.errors import InputError
 from optiserve.records.trial import TrialResult
-from optiserve.report.comparison import compare
+from optiserve.report.comparison import Arm, by_trial, compare
 from optiserve.report.curves import CurvePoint, knee, load_points, pareto_front, time_by_phase
 from optiserve.report.effects import LARGEST_NON_EFFECT, setting_effects
 from optiserve.report.run import Run
 from optiserve.scoring.figures import unit
-
-__all__ = [
-    "finalists",
-    "front",
-    "history",
-    "importance",
-    "load_curve",
-    "objective_front",
-    "time_spent",
-]
 
 Latency: TypeAlias = Literal["ttft", "tpot", "e2e"]
 
 # Each stands out on white and on near-black, and the first two also to colour-blind readers.
 _BASELINE, _TUNED, _OTHER, _MUTED, _LIMIT = "#d9822b", "#2f7de1", "#2aa198", "#8b95a3", "#e5484d"
 _HOVER = "%{text}<br>%{x:.4~g}, %{y:.4~g}<extra></extra>"
+_LOG_SPAN = 20
+"""An axis is logarithmic if its largest value is more than so many times its smallest."""
 
 
 def history(run: Run) -> go.Figure:
-    """Each trial's score in the search, and the best so far."""
+    """Plot each trial's score in the search, and the best so far."""
     figure = _figure(run, "trial", _objective(run))
     scored = [result for result in run.stored.searched if result.score is not None]
-    ranked = [result for result in scored if result.state == "complete"]
-    if ranked:
+    if ranked := [result for result in scored if result.state == "complete"]:
         pick = max if run.config.objectives[0].maximize else min
         best = list(itertools.accumulate((result.values[0] for result in ranked), pick))
         numbers = [*(result.number for result in ranked), run.stored.searched[-1].number]
-        line = {"shape": "hv", "color": _TUNED, "width": 1.5}
-        figure.add_scatter(
-            x=numbers,
-            y=[*best, best[-1]],
-            name="best so far",
-            mode="lines",
-            line=line,
-            showlegend=False,
-        )
+        _add_line(figure, "best so far", numbers, [*best, best[-1]], shape="hv", color=_TUNED)
     _add_trials(figure, run, [(r, r.number, r.values[0]) for r in scored])
     figure.update_yaxes(rangemode="nonnegative")
     return figure.update_xaxes(tickformat="d", dtick=1 if len(run.stored.searched) < 10 else None)
 
 
 def importance(run: Run) -> go.Figure:
-    """How far each setting's best value lies from its worst, with the 95% interval."""
+    """Plot how far each setting's best value lies from its worst, with the 95% interval."""
     figure = _figure(run, "best over worst", "")
     effects = setting_effects(run.stored)
     for verdict, name, colour in (
@@ -72,12 +55,12 @@ def importance(run: Run) -> go.Figure:
         if pairs:
             figure.add_scatter(
                 x=[contrast.size for _, contrast in pairs],
-                y=[_text(flag) for flag, _ in pairs],
+                y=[_escape(flag) for flag, _ in pairs],
                 error_x={
                     "array": [c.high - c.size for _, c in pairs],
                     "arrayminus": [c.size - max(c.low, 0.0) for _, c in pairs],
                 },
-                text=[_text(f"{c.best} against {c.worst}") for _, c in pairs],
+                text=[_escape(f"{c.best} against {c.worst}") for _, c in pairs],
                 hovertemplate="%{text}: %{x:+.1%}<extra></extra>",
                 name=name,
                 mode="markers",
@@ -85,7 +68,7 @@ def importance(run: Run) -> go.Figure:
             )
     if figure.data:
         figure.add_vrect(0, LARGEST_NON_EFFECT, fillcolor=_MUTED, opacity=0.15, line_width=0)
-    order = [_text(effect.name) for effect in reversed(effects) if effect.contrast]
+    order = [_escape(effect.name) for effect in reversed(effects) if effect.contrast]
     figure.update_yaxes(type="category", categoryorder="array", categoryarray=order)
     return figure.update_xaxes(tickformat=".0%", rangemode="tozero")
 
@@ -93,45 +76,44 @@ def importance(run: Run) -> go.Figure:
 def load_curve(
     run: Run, metric: Latency | Literal["goodput"] = "ttft", benchmark: str | None = None
 ) -> go.Figure:
-    """A latency's p95, or goodput, against the load, for the baseline and the best tuned trial.
+    """Plot goodput or a latency's p95 against the load, for the baseline and the best tuned trial.
 
     It takes two or more loads: a capacity search, or a profile with several levels.
     """
     name = _benchmark(run, benchmark)
-    curves = [(side, load_points(side, name, metric)) for side in compare(run.stored).sides]
-    curves = [(side, points) for side, points in curves if len(points) > 1]
+    curves = [(arm, load_points(arm, name, metric)) for arm in compare(run.stored).arms]
+    curves = [(arm, points) for arm, points in curves if len(points) > 1]
     by_rate = all(point.is_rate for _, points in curves for point in points)
     figure = _figure(
         run,
         "offered load, req/s" if by_rate else "streams",
         "goodput, req/s" if metric == "goodput" else f"{metric.upper()} p95, ms",
     )
-    for side, points in curves:
-        colour = _BASELINE if side.result.trial.is_baseline else _TUNED
-        _add_curve(figure, run, side.name, points, colour)
+    for arm, points in curves:
+        colour = _colour(arm)
+        _add_curve(figure, run, arm, points)
         if metric != "goodput" and (bend := knee(points)):
             ring = {"symbol": "diamond-open", "size": 16, "color": colour, "line_width": 1.5}
             figure.add_scatter(
                 x=[bend.load],
                 y=[bend.value],
-                name=f"knee, {side.name}",
+                name=f"knee, {arm.name}",
                 text=["knee"],
                 textposition="top left",
                 mode="markers+text",
                 marker=ring,
                 showlegend=False,
             )
-        if capacity := side.capacity(name):
+        if capacity := arm.capacity(name):
             figure.add_vline(capacity, line={"color": colour, "dash": "dot", "width": 1})
     if metric == "goodput":
         return figure.update_yaxes(rangemode="tozero")
-    if curves:
-        _add_limit(figure, run, metric, [point.load for _, points in curves for point in points])
+    _add_limit(figure, run, metric, [point.load for _, points in curves for point in points])
     return _log_if_wide(figure)
 
 
 def front(run: Run, latency: Latency = "tpot", benchmark: str | None = None) -> go.Figure:
-    """Each trial's p99 latency against its throughput, and the trials that none beats on both."""
+    """Plot each trial's p99 latency against its throughput, with the Pareto front."""
     name = _benchmark(run, benchmark)
     figure = _figure(run, "output tokens/s", f"{latency.upper()} p99, ms")
     points = [
@@ -141,13 +123,12 @@ def front(run: Run, latency: Latency = "tpot", benchmark: str | None = None) -> 
     ]
     _add_front(figure, [(x, y) for _, x, y in points], (True, False))
     _add_trials(figure, run, points)
-    if points:
-        _add_limit(figure, run, latency, [x for _, x, _ in points])
+    _add_limit(figure, run, latency, [x for _, x, _ in points])
     return _log_if_wide(figure)
 
 
 def objective_front(run: Run) -> go.Figure:
-    """The first two objectives against each other, in a study that has several."""
+    """Plot the first two objectives against each other, in a study that has several."""
     objectives = run.config.objectives
     if len(objectives) < 2:
         return _figure(run, "", "")
@@ -160,26 +141,21 @@ def objective_front(run: Run) -> go.Figure:
 
 
 def finalists(run: Run) -> go.Figure:
-    """Each finalist's and the baseline's score, from the search through the rounds."""
+    """Plot each finalist's and the baseline's score, from the search through the rounds."""
     figure = _figure(run, "launch", _objective(run))
-    stored, tuned = run.stored, compare(run.stored).tuned
+    stored = run.stored
+    colours = {arm.result.number: _colour(arm) for arm in compare(stored).arms}
     others = itertools.cycle([_OTHER, "#a371f7", _MUTED])
-    for first in stored.searched:
-        again = [rerun for rerun in stored.reruns if rerun.number == first.number]
-        scored = [launch for launch in (first, *again) if launch.score is not None]
-        if not again or not scored:
+    reruns = by_trial(stored.reruns)
+    for first in (result for result in stored.searched if result.number in reruns):
+        if not (scored := [r for r in (first, *reruns[first.number]) if r.score is not None]):
             continue
-        is_best = tuned is not None and first is tuned.result
         figure.add_scatter(
             x=[f"round {r.trial.round}" if r.trial.round else "search" for r in scored],
             y=[launch.score for launch in scored],
             name=str(first.trial),
             mode="lines+markers",
-            line_color=_BASELINE
-            if first.trial.is_baseline
-            else _TUNED
-            if is_best
-            else next(others),
+            line_color=colours.get(first.number) or next(others),
         )
     rounds = sorted({rerun.trial.round or 0 for rerun in stored.reruns})
     order = ["search", *(f"round {number}" for number in rounds)]
@@ -187,7 +163,7 @@ def finalists(run: Run) -> go.Figure:
 
 
 def time_spent(run: Run) -> go.Figure:
-    """Worker time by what it went to, in the search and in the finalists' rounds."""
+    """Plot worker time by what it went to, in the search and in the finalists' rounds."""
     figure = _figure(run, "worker minutes", "")
     for name, results, colour in (
         ("search", run.stored.searched, _TUNED),
@@ -207,7 +183,7 @@ def time_spent(run: Run) -> go.Figure:
 
 
 def _figure(run: Run, x: str, y: str) -> go.Figure:
-    """A figure that is saved or pasted alone still says which engine made it."""
+    """Return an empty figure. Its x axis names a simulated engine, in case it is shown alone."""
     state = run.stored.state
     x = x if state.capabilities.measures else f"{x} ({state.engine})".lstrip()
     axis = {
@@ -219,8 +195,8 @@ def _figure(run: Run, x: str, y: str) -> go.Figure:
     return go.Figure(
         layout={
             "template": "none",
-            "xaxis": {**axis, "title": {"text": _text(x), "standoff": 8, "font_size": 12}},
-            "yaxis": {**axis, "title": {"text": _text(y), "standoff": 8, "font_size": 12}},
+            "xaxis": {**axis, "title": {"text": _escape(x), "standoff": 8, "font_size": 12}},
+            "yaxis": {**axis, "title": {"text": _escape(y), "standoff": 8, "font_size": 12}},
             "legend": {"orientation": "h", "x": 0, "y": 1.05, "yanchor": "bottom"},
             "margin": {"l": 10, "r": 12, "t": 36, "b": 10},
             "showlegend": True,
@@ -231,21 +207,18 @@ def _figure(run: Run, x: str, y: str) -> go.Figure:
 def _add_trials(
     figure: go.Figure, run: Run, points: Sequence[tuple[TrialResult, float, float]]
 ) -> None:
-    tuned = compare(run.stored).tuned
+    """Draw a point for each trial. The two arms stand out, and the others show their state."""
+    comparison = compare(run.stored)
+    names = {arm.result.number: arm.name for arm in comparison.arms}
     markers: dict[str, dict[str, Any]] = {
         "pruned": {"color": _MUTED, "symbol": "circle-open", "size": 7},
         "complete": {"color": _MUTED, "size": 8},
         "baseline": {"color": _BASELINE, "symbol": "square", "size": 11},
     }
-    if tuned:
-        markers[tuned.name] = {"color": _TUNED, "symbol": "star", "size": 15}
-
-    def group(result: TrialResult) -> str:
-        return str(result.trial) if str(result.trial) in markers else result.state
-
+    if comparison.tuned:
+        markers[comparison.tuned.name] = {"color": _TUNED, "symbol": "star", "size": 15}
     for name, marker in markers.items():
-        own = [point for point in points if group(point[0]) == name]
-        if own:
+        if own := [(r, x, y) for r, x, y in points if names.get(r.number, r.state) == name]:
             figure.add_scatter(
                 x=[x for _, x, _ in own],
                 y=[y for _, _, y in own],
@@ -262,23 +235,25 @@ def _add_front(
 ) -> None:
     if len(best := pareto_front(points, maximize)) > 1:
         x, y = zip(*best, strict=True)
-        line = {"color": _OTHER, "width": 1.5}
-        figure.add_scatter(x=x, y=y, name="front", mode="lines", line=line, showlegend=False)
+        _add_line(figure, "front", x, y, color=_OTHER)
 
 
-def _add_curve(
-    figure: go.Figure, run: Run, name: str, points: Sequence[CurvePoint], colour: str
-) -> None:
-    """A load at which the SLO was missed has an open marker."""
+def _add_line(figure: go.Figure, name: str, x: Any, y: Any, **style: str) -> None:
+    line = {**style, "width": 1.5}
+    figure.add_scatter(x=x, y=y, name=name, mode="lines", line=line, showlegend=False)
+
+
+def _add_curve(figure: go.Figure, run: Run, arm: Arm, points: Sequence[CurvePoint]) -> None:
+    """Draw a load curve, with an open marker at each load that missed the SLO."""
     target = run.config.slo.attainment if run.config.slo else 0.0
     figure.add_scatter(
         x=[point.load for point in points],
         y=[point.value for point in points],
-        text=[f"{name}, {point.attainment:.1%} met" if target else name for point in points],
+        text=[f"{arm.name}, {p.attainment:.1%} met" if target else arm.name for p in points],
         hovertemplate=_HOVER,
-        name=name,
+        name=arm.name,
         mode="lines+markers",
-        line={"color": colour, "width": 1.5},
+        line={"color": _colour(arm), "width": 1.5},
         marker={
             "symbol": ["circle" if p.attainment >= target else "circle-open" for p in points],
             "size": 7,
@@ -287,8 +262,8 @@ def _add_curve(
 
 
 def _add_limit(figure: go.Figure, run: Run, latency: str, xs: Sequence[float]) -> None:
-    """As a trace, so that the axis makes room for it."""
-    if limit := getattr(run.config.slo, latency, None):
+    """Draw the SLO's limit, if there is one, as a trace so that the axis makes room for it."""
+    if xs and run.config.slo and (limit := run.config.slo.limits.get(latency)):
         margin = 0.03 * (max(xs) - min(xs) or fmean(xs))
         figure.add_scatter(
             x=[min(xs) - margin, max(xs) + margin],
@@ -307,9 +282,13 @@ def _add_limit(figure: go.Figure, run: Run, latency: str, xs: Sequence[float]) -
 
 def _log_if_wide(figure: go.Figure) -> go.Figure:
     values = [y for trace in figure.data for y in trace.y]
-    if values and 0 < 20 * min(values) < max(values):
+    if values and 0 < _LOG_SPAN * min(values) < max(values):
         return figure.update_yaxes(type="log", dtick=1, tickformat=",~g")
     return figure.update_yaxes(rangemode="tozero")
+
+
+def _colour(arm: Arm) -> str:
+    return _BASELINE if arm.result.trial.is_baseline else _TUNED
 
 
 def _benchmark(run: Run, name: str | None) -> str:
@@ -326,8 +305,8 @@ def _objective(run: Run, index: int = 0) -> str:
 
 def _label(result: TrialResult) -> str:
     words = [] if result.trial.is_baseline else str(result.candidate).split(" ")
-    return "<br>".join(_text(line[:60]) for line in (str(result.trial), *words[:12]))
+    return "<br>".join(_escape(line[:60]) for line in (str(result.trial), *words[:12]))
 
 
-def _text(text: str) -> str:
+def _escape(text: str) -> str:
     return html.escape(text, quote=False)

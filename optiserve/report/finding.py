@@ -1,27 +1,19 @@
-"""One thing that a run shows."""
+"""The parts of a diagnosis. Code and the page's styles tell them apart by `kind` alone."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 Wall: TypeAlias = Literal["capacity", "latency", "compute", "neither", "unknown"]
 Effect: TypeAlias = Literal["mattered", "no_effect", "undecided"]
-Check: TypeAlias = Literal[
-    "prefix_cache",
-    "eager",
-    "fp8_backend",
-    "unreached_limit",
-    "range_edge",
-    "client",
-    "kernels",
-    "unsent",
-    "damaged",
-    "missing",
-]
+Setup: TypeAlias = Literal["prefix_cache", "eager", "fp8_backend", "unreached_limit", "range_edge"]
+Fault: TypeAlias = Literal["client", "kernels", "unsent", "damaged"]
 
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Wall | Effect | Check
+    """A bottleneck, a setting's effect, a flaw in the study's setup, or a fault in its run."""
+
+    kind: Wall | Effect | Setup | Fault
     title: str
     evidence: str
     next_step: str

@@ -1,7 +1,6 @@
-"""`report.html`: one file that needs no network."""
+"""Builds `report.html`, which is one file that needs no network."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +18,6 @@ from optiserve.store.files import replace_file
 from optiserve.store.stored import StoredRun
 
 
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    figure: dict[str, Any]
-
-
 def write_report(stored: StoredRun) -> Path:
     """Replace the run's `report.html`, whatever state the run is in."""
     replace_file(stored.layout.report, render_report(stored))
@@ -34,8 +27,7 @@ def write_report(stored: StoredRun) -> Path:
 def render_report(stored: StoredRun) -> str:
     config, state = stored.config, stored.state
     comparison = compare(stored)
-    chosen = comparison.chosen
-    changed = comparison.tuned if chosen is None or chosen.result.trial.is_baseline else chosen
+    chosen, tuned = comparison.chosen, comparison.tuned
     plots = _plots(Run(stored))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("optiserve.report", "page"),
@@ -56,8 +48,8 @@ def render_report(stored: StoredRun) -> str:
         decision=headline.decision(stored, comparison),
         scale=headline.gain_scale(state.verdict),
         chosen=chosen,
-        changed=changed,
-        changes=headline.changes(stored, changed) if changed else [],
+        tuned=tuned,
+        changes=headline.changes(stored, tuned) if tuned else [],
         tiles=headline.tiles(stored, comparison),
         command=launch_command(stored, chosen.result) if chosen else None,
         findings=diagnose(stored),
@@ -74,16 +66,15 @@ def render_report(stored: StoredRun) -> str:
     )
 
 
-def _plots(run: Run) -> dict[str, list[Plot]]:
-    """By section of the page. A figure with nothing to show is left out."""
-    names = [each.name for each in run.config.benchmark.runs]
+def _plots(run: Run) -> dict[str, dict[str, Any]]:
+    """Return the figures that have something to show, as JSON by section and title."""
     curves: dict[str, go.Figure] = {}
     fronts = {"The objectives": figures.objective_front(run)}
-    for name in names:
-        suffix = f", {name}" if len(names) > 1 else ""
+    for name in (each.name for each in run.config.benchmark.runs):
+        suffix = facts.run_suffix(run.config, name)
         curves[f"Time to first token{suffix}"] = figures.load_curve(run, "ttft", name)
         curves[f"Time per output token{suffix}"] = figures.load_curve(run, "tpot", name)
-        if run.config.slo and run.config.slo.e2e:
+        if run.config.slo and "e2e" in run.config.slo.limits:
             curves[f"The whole request{suffix}"] = figures.load_curve(run, "e2e", name)
         curves[f"Goodput{suffix}"] = figures.load_curve(run, "goodput", name)
         fronts[f"Time to first token{suffix}"] = figures.front(run, "ttft", name)
@@ -99,6 +90,6 @@ def _plots(run: Run) -> dict[str, list[Plot]]:
         "time": {"Worker time by phase": figures.time_spent(run)},
     }
     return {
-        section: [Plot(title, json.loads(f.to_json())) for title, f in titled.items() if f.data]
+        section: {title: json.loads(f.to_json()) for title, f in titled.items() if f.data}
         for section, titled in sections.items()
     }

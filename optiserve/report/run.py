@@ -47,7 +47,7 @@ class Run:
 
     @property
     def verdict(self) -> WordedVerdict:
-        """Until the study has decided, its outcome is `no_result`, as in `result.json`."""
+        """The verdict as in `result.json`, whose outcome is `no_result` until the study decides."""
         return self.stored.state.shown_verdict.worded(describe)
 
     @cached_property
@@ -71,14 +71,14 @@ class Run:
         """A row for each request. Those that are `measured` make up their repeat's metrics."""
         import pandas as pd
 
-        # A frame a repeat, since a dict for each of a million requests would fill the memory.
+        # Each repeat gets a frame, as a dict for each of a million requests would fill the memory.
         frames = [self._frame(self._request_rows(*pair), ()) for pair in self._repeats()]
         frames = [frame for frame in frames if len(frame)]
         return pd.concat(frames, ignore_index=True) if frames else self._frame((), _REQUEST_COLUMNS)
 
     @cached_property
     def optuna_study(self) -> "optuna.Study":
-        """From the run's database, or if that is not at hand a copy made from the trial files."""
+        """The study in the run's database, or without that a copy made from the trial files."""
         from optiserve.report.optuna_study import load_study
 
         return load_study(self.stored)

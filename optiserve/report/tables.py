@@ -5,18 +5,19 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from optiserve.config.dimension import is_number
-from optiserve.records.candidate import FlagValue
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
-from optiserve.report.comparison import Comparison, Side, mean
+from optiserve.report.comparison import Arm, Comparison, by_trial, mean
+from optiserve.report.effects import SMALLEST_EFFECT
+from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
-from optiserve.report.pressure import pressure_on
+from optiserve.report.server_load import server_load
 from optiserve.report.wording import count, duration, number, setting
 from optiserve.scoring.drift import drift
 from optiserve.scoring.figures import unit
 from optiserve.store.stored import StoredRun
 
-FEWEST_FOR_P99 = 299
+_FEWEST_FOR_P99 = 299
 """With fewer samples, even the slowest one lies under the true p99 more than 1 time in 20."""
 
 _Reading = Callable[[Metrics], float | None]
@@ -24,25 +25,24 @@ _Reading = Callable[[Metrics], float | None]
 
 @dataclass(frozen=True)
 class Cell:
-    text: str
+    """A cell's text, its CSS classes, and the number that it sorts by if it has one."""
+
+    text: str = ""
+    style: str = ""
     order: float | None = None
-    """What it sorts by, if it is a number."""
-    style: str = ""
-
-
-@dataclass(frozen=True)
-class Row:
-    cells: list[Cell]
-    style: str = ""
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table of the page, with the texts that stand above and below it."""
+
     headers: list[Cell]
-    rows: list[Row]
+    rows: list[list[Cell]]
     title: str = ""
     note: str = ""
     warning: str = ""
+    chosen: int | None = None
+    """The index of the row to highlight."""
 
 
 def _latency(name: str, statistic: str) -> _Reading:
@@ -61,42 +61,40 @@ _READINGS: tuple[tuple[str, str, _Reading, bool], ...] = (
 
 
 def comparison_tables(stored: StoredRun, comparison: Comparison, run: str) -> list[Table]:
-    """The four figures that trade against each other, and then the server's own view."""
-    sides = [side for side in comparison.sides if side.metrics(run)]
-    if not sides:
+    """Return one run's figures for both arms: the client's table, and the server's if known."""
+    arms = [arm for arm in comparison.arms if arm.metrics(run)]
+    if not arms:
         return []
-    searched = any(side.capacity(run) for side in sides)
+    searched = any(arm.capacity(run) for arm in arms)
     rows = []
     for label, units, read, more_is_better in _READINGS:
-        values = [side.mean(run, read) for side in sides]
+        values = [arm.mean(run, read) for arm in arms]
         # At unlike loads, a longer latency inside the SLO is the price of the gain and no loss.
         judged = more_is_better if more_is_better or not searched else None
-        cells = [Cell(label), Cell(units, style="unit"), *map(_number, values)]
-        rows.append(Row(cells + ([_change(values, judged)] if len(sides) == 2 else [])))
+        cells = [Cell(label), Cell(units, "unit"), *map(_number, values)]
+        rows.append(cells + ([_change(values, judged)] if len(arms) == 2 else []))
     if stored.config.slo:
-        shares = (side.mean(run, lambda metrics: metrics.attainment) for side in sides)
-        cells = [Cell(f"{share:.1%}", style="number") for share in shares]
-        rows.append(Row([Cell("Inside the SLO"), Cell(""), *cells, *[Cell("")] * (len(sides) - 1)]))
-    headers = [Cell(""), Cell(""), *(Cell(side.name, style="number") for side in sides)]
-    suffix = f", {run}" if len(stored.config.benchmark.runs) > 1 else ""
-    fewest = min(metrics.succeeded for side in sides for metrics in side.metrics(run))
+        shares = (arm.mean(run, lambda metrics: metrics.attainment) for arm in arms)
+        cells = [Cell(f"{share:.1%}", "number") for share in shares]
+        rows.append([Cell("Inside the SLO"), Cell(), *cells, *[Cell()] * (len(arms) - 1)])
+    headers = [Cell(), Cell(), *(Cell(arm.name, "number") for arm in arms)]
+    suffix = run_suffix(stored.config, run)
+    fewest = min(metrics.succeeded for arm in arms for metrics in arm.metrics(run))
     too_few = (
-        f"A p99 from {count(fewest, 'request')} says little: it takes {FEWEST_FOR_P99} to bound "
+        f"A p99 from {count(fewest, 'request')} says little: it takes {_FEWEST_FOR_P99} to bound "
         "one. Raise workload.requests or benchmark.repeats."
     )
     client = Table(
-        headers + [Cell("change", style="number")] * (len(sides) - 1),
+        headers + [Cell("change", "number")] * (len(arms) - 1),
         rows,
         title=f"As the client saw it{suffix}",
-        note=_basis(comparison, sides, searched),
-        warning=too_few if fewest < FEWEST_FOR_P99 else "",
+        note=_basis(comparison, arms, searched),
+        warning=too_few if fewest < _FEWEST_FOR_P99 else "",
     )
-    views = [_server_view(stored, side, run) for side in sides]
+    views = [_server_view(stored, arm, run) for arm in arms]
     rows = [
-        Row(
-            [Cell(label), Cell(units, style="unit")]
-            + [Cell(view.get((label, units), "n/a"), style="number") for view in views]
-        )
+        [Cell(label), Cell(units, "unit")]
+        + [Cell(view.get((label, units), "n/a"), "number") for view in views]
         for label, units in dict.fromkeys(key for view in views for key in view)
     ]
     return [client, Table(headers, rows, f"Inside the server{suffix}")] if rows else [client]
@@ -108,69 +106,65 @@ def trials_table(stored: StoredRun, comparison: Comparison) -> Table:
     runs = [run.name for run in config.benchmark.runs]
     score_is_goodput = config.objectives[0].label == "goodput" and len(runs) == 1
     own = _READINGS[1:] if score_is_goodput else _READINGS
-    headers = [Cell("trial", style="number"), Cell("state")]
-    headers += [Cell(f"{o.label} {unit(o)}".strip(), style="number") for o in config.objectives]
-    headers += [Cell(name, style="setting") for name in tuned]
+    headers = [Cell("trial", "number"), Cell("state")]
+    headers += [Cell(f"{o.label} {unit(o)}".strip(), "number") for o in config.objectives]
+    headers += [Cell(name, "setting") for name in tuned]
     for run in runs:
         prefix = f"{run}: " if len(runs) > 1 else ""
-        headers += [Cell(f"{prefix}{label} {units}", style="number") for label, units, *_ in own]
-    headers += [Cell("time", style="number"), Cell("reason", style="reason")]
+        headers += [Cell(f"{prefix}{label} {units}", "number") for label, units, *_ in own]
+    headers += [Cell("time", "number"), Cell("reason", "reason")]
 
     rows = []
     for result in stored.searched:
         values: Sequence[float | None] = result.values or [None for _ in config.objectives]
-        cells = [Cell(str(result.number), result.number, "number"), _state(result)]
+        cells = [Cell(str(result.number), "number", result.number), _state(result)]
         cells += [*map(_number, values), *(_setting(stored, result, name) for name in tuned)]
         for metrics in map(result.metrics.get, runs):
             cells += [_number(read(metrics) if metrics else None) for _, _, read, _ in own]
-        cells += [Cell(duration(result.seconds), result.seconds, "number"), _reason(result)]
-        is_chosen = comparison.chosen is not None and result is comparison.chosen.result
-        rows.append(Row(cells, "chosen" if is_chosen else ""))
-    return Table(headers, rows)
+        cells += [Cell(duration(result.seconds), "number", result.seconds), _reason(result)]
+        rows.append(cells)
+    chosen = stored.searched.index(comparison.chosen.result) if comparison.chosen else None
+    return Table(headers, rows, chosen=chosen)
 
 
 def finalists_table(stored: StoredRun) -> Table | None:
+    """Return each finalist's score by launch, and its drift, or None if nothing was rerun."""
     if not stored.reruns:
         return None
     rounds = sorted({rerun.trial.round or 0 for rerun in stored.reruns})
     limit = stored.config.analysis.drift_threshold
     rows = []
-    for first in stored.searched:
-        again = {r.trial.round: r for r in stored.reruns if r.number == first.number}
-        if not again:
-            continue
+    reruns = by_trial(stored.reruns)
+    for first in (result for result in stored.searched if result.number in reruns):
+        again = {rerun.trial.round: rerun for rerun in reruns[first.number]}
         scores = [rerun.values[0] for rerun in again.values() if rerun.values]
         moved = fmean(scores) / first.score - 1 if scores and first.score else None
         within = max((drift(launch.scores) for launch in (first, *again.values())), key=abs)
         cells = [Cell(str(first.trial)), _score(first), *(_score(again.get(n)) for n in rounds)]
-        rows.append(Row([*cells, _drift(moved, limit), _drift(within, limit)]))
-    names = [
-        "search",
-        *(f"round\N{NO-BREAK SPACE}{n}" for n in rounds),
-        "since search",
-        "in a launch",
-    ]
+        rows.append([*cells, _drift(moved, limit), _drift(within, limit)])
+    launches = ["search", *(f"round\N{NO-BREAK SPACE}{n}" for n in rounds)]
+    names = [*launches, "since search", "in a launch"]
     return Table(
-        [Cell(""), *(Cell(name, style="number") for name in names)],
+        [Cell(), *(Cell(name, "number") for name in names)],
         rows,
         note=f"The last two columns are drift, marked past {limit:.0%}: the rounds' mean against "
         f"the search, and the most that one launch moved across its repeats.",
     )
 
 
-def _server_view(stored: StoredRun, side: Side, run: str) -> dict[tuple[str, str], str]:
+def _server_view(stored: StoredRun, arm: Arm, run: str) -> dict[tuple[str, str], str]:
     view = {}
-    if pressure := pressure_on(stored, side, run):
-        view["Running at once", "mean"] = f"{pressure.running_mean:,.1f}"
-        view["Waiting", "mean"] = f"{pressure.waiting_mean:,.1f}"
-        view["Tokens in a step", "mean"] = number(pressure.step_tokens)
-        view["KV cache use", "peak"] = f"{pressure.cache_peak:.0%}"
-        view["Preemptions", ""] = f"{pressure.preemptions:,}"
-        if pressure.hit_rate:
-            view["Prefix cache hits", ""] = f"{pressure.hit_rate:.0%}"
-    if (server := side.launches[0].server) and server.kv_cache_tokens:
+    if load := server_load(stored, arm, run):
+        view["Running at once", "mean"] = f"{load.running_mean:,.1f}"
+        view["Waiting", "mean"] = f"{load.waiting_mean:,.1f}"
+        view["Tokens in a step", "mean"] = number(load.step_tokens)
+        view["KV cache use", "peak"] = f"{load.cache_peak:.0%}"
+        view["Preemptions", ""] = f"{load.preemptions:,}"
+        if load.hit_rate:
+            view["Prefix cache hits", ""] = f"{load.hit_rate:.0%}"
+    if (server := arm.launches[0].server) and server.kv_cache_tokens:
         view["KV cache size", "tokens"] = f"{server.kv_cache_tokens:,}"
-    usage = [repeat.gpu for repeat in side.repeats(run) if repeat.gpu]
+    usage = [repeat.gpu for repeat in arm.repeats(run) if repeat.gpu]
     if (busy := mean(each.utilization_mean for each in usage)) is not None:
         view["GPU busy", "mean"] = f"{busy:.0%}"
     if watts := mean(each.watts for each in usage):
@@ -178,60 +172,61 @@ def _server_view(stored: StoredRun, side: Side, run: str) -> dict[tuple[str, str
     return view
 
 
-def _basis(comparison: Comparison, shown: Sequence[Side], searched: bool) -> str:
-    if all(side.fresh for side in shown):
-        launches = count(sum(len(side.launches) for side in shown), "fresh launch")
+def _basis(comparison: Comparison, shown: Sequence[Arm], searched: bool) -> str:
+    """Say which launches the client's table rests on, and how any of them failed."""
+    if all(arm.fresh for arm in shown):
+        launches = count(sum(len(arm.launches) for arm in shown), "fresh launch")
         sentences = [f"Means by launch, from {launches}."]
     else:
         sentences = ["From the search, whose best score is biased upward."]
     if searched and len(shown) == 2:
         sentences.append("Each ran at its own capacity, so the latencies are at unlike loads.")
-    for side in comparison.sides:
-        if failure := next((launch.failure for launch in side.launches if launch.failure), None):
-            sentences.append(f"{side.phrase.capitalize()}: {failure}.")
+    for arm in comparison.arms:
+        if failure := next((launch.failure for launch in arm.launches if launch.failure), None):
+            sentences.append(f"{arm.phrase.capitalize()}: {failure}.")
     return " ".join(sentences)
 
 
 def _number(value: float | None) -> Cell:
-    return Cell("" if value is None else number(value), value, "number")
+    return Cell("" if value is None else number(value), "number", value)
 
 
 def _change(values: Sequence[float | None], more_is_better: bool | None) -> Cell:
     before, after = values
     if not before or after is None:
-        return Cell("")
+        return Cell()
     change = after / before - 1
-    judged = more_is_better is not None and abs(change) >= 0.02
+    judged = more_is_better is not None and abs(change) >= SMALLEST_EFFECT
     style = ("good" if (change > 0) == more_is_better else "bad") if judged else ""
-    return Cell(f"{change:+.1%}" if change < 1 else f"{change:+,.0%}", change, f"number {style}")
+    return Cell(f"{change:+.1%}" if change < 1 else f"{change:+,.0%}", f"number {style}", change)
 
 
 def _drift(change: float | None, limit: float) -> Cell:
     if change is None:
-        return Cell("")
-    return Cell(f"{change:+.1%}", change, "number bad" if abs(change) > limit else "number")
+        return Cell()
+    return Cell(f"{change:+.1%}", "number bad" if abs(change) > limit else "number", change)
 
 
 def _score(launch: TrialResult | None) -> Cell:
     if launch and launch.failure:
-        return Cell(launch.failure.kind.label, style="number bad")
+        return Cell(launch.failure.kind.label, "number bad")
     return _number(launch.score if launch else None)
 
 
 def _state(result: TrialResult) -> Cell:
     words = ["baseline"] * result.trial.is_baseline + [result.state] * bool(result.failure)
-    return Cell(", ".join(words) or "complete", style=result.state)
+    return Cell(", ".join(words) or "complete", result.state)
 
 
 def _setting(stored: StoredRun, result: TrialResult, name: str) -> Cell:
-    """A value that the trial did not tune is shown dimmed."""
+    """Return a trial's value of a setting, dimmed if the trial did not tune it."""
     config = stored.config
-    own: dict[str, FlagValue] = {**result.candidate.params, **result.candidate.env}
+    own = result.candidate.params | result.candidate.env
     value = {**stored.state.effective, **config.server, **config.env, **own}.get(name)
     style = "setting" if name in own else "setting dim"
-    return Cell(setting(value), value if is_number(value) else None, style)
+    return Cell(setting(value), style, value if is_number(value) else None)
 
 
 def _reason(result: TrialResult) -> Cell:
     reasons = [str(result.failure)] if result.failure else []
-    return Cell(" ".join([*reasons, *map(describe, result.warnings)]), style="reason")
+    return Cell(" ".join([*reasons, *map(describe, result.warnings)]), "reason")

@@ -1,4 +1,4 @@
-"""Which wall a configuration is against: capacity, latency, compute or neither."""
+"""A configuration's bottleneck, or "wall": the cache's capacity, latency, compute or neither."""
 
 from collections import Counter
 
@@ -7,77 +7,79 @@ from optiserve.plan.step_time import ridge_point
 from optiserve.records.failure import FailureKind
 from optiserve.records.machine import is_cpu_build
 from optiserve.records.metrics import Metrics
-from optiserve.report.comparison import Side
-from optiserve.report.finding import Finding
-from optiserve.report.pressure import Pressure, pressure_on, telling_repeats
+from optiserve.report.comparison import Arm
+from optiserve.report.facts import run_suffix
+from optiserve.report.finding import Finding, Wall
+from optiserve.report.server_load import ServerLoad, representative_repeats, server_load
 from optiserve.report.wording import count, number
 from optiserve.store.stored import StoredRun
 
-NEAR_RIDGE = 0.75
+_NEAR_RIDGE = 0.75
 """From this share of the ridge point on, a step grows almost in proportion to its tokens."""
-PAST_RIDGE = 1.5
+_PAST_RIDGE = 1.5
 """Prompts arrive in lumps, so with them counted the average step must lie this far past it."""
-_LESS_WORK = (
+_STANDING_QUEUE = 0.5
+"""A queue counts as lasting if this many requests wait on average."""
+_HIGHEST_UTILIZATION = 0.95
+"""From here on, raising `gpu-memory-utilization` is not advised."""
+_COMPUTE_ADVICE = (
     "Scheduler limits now mostly trade TTFT against TPOT. More needs less arithmetic or more "
     "GPUs: quantized weights, shorter or shared prompts, or another replica."
 )
 
 
-def find_wall(stored: StoredRun, side: Side, run: str) -> Finding | None:
-    """None for a configuration that served nothing, unless it was memory that stopped it."""
-    who = side.phrase.capitalize()
-    where = f" in {run}" if len(stored.config.benchmark.runs) > 1 else ""
-    failure = side.result.failure
+def find_wall(stored: StoredRun, arm: Arm, run: str) -> Finding | None:
+    """Return the wall in one run. An arm that served nothing has none, unless memory stopped it."""
+    who, where = arm.phrase.capitalize(), run_suffix(stored.config, run, " in ")
+    failure = arm.result.failure
     if failure and failure.kind in (FailureKind.OUT_OF_MEMORY, FailureKind.CANNOT_FIT):
         remedy = "Lower max-model-len, or give it more GPUs with tensor-parallel-size."
         return Finding("capacity", f"{who} is at the capacity wall", f"{failure}", remedy)
-    if not telling_repeats(side, run):
+    if not representative_repeats(arm, run):
         return None
-    pressure = pressure_on(stored, side, run)
-    if pressure is None:
+    if (load := server_load(stored, arm, run)) is None:
         return Finding(
             "unknown",
             f"{who}'s wall is not known{where}",
             "Its server reported no counters.",
             "Leave disable-log-stats off, so that /metrics shows the cache and the queue.",
         )
-    ridge, missed = _ridge(stored, side), _missed_limit(stored, side, run)
-    evidence = _evidence(pressure, ridge, missed)
-    if pressure.cache_binds:
-        title = f"{who} is at the capacity wall{where}"
-        return Finding("capacity", title, evidence, _more_cache(stored, side))
-    if ridge and (
-        pressure.step_decodes >= NEAR_RIDGE * ridge or pressure.step_tokens >= PAST_RIDGE * ridge
-    ):
-        return Finding("compute", f"{who} is at the compute wall{where}", evidence, _LESS_WORK)
-    # Streams that wait for a seat lose throughput even inside the SLO; a rate is served anyway.
-    streams = all(level.rate is None for r in side.repeats(run) for level in r.levels)
-    if missed or (streams and pressure.ceiling_binds and pressure.waiting_mean >= 0.5):
-        title = f"{who} is at the latency wall{where}"
-        return Finding("latency", title, evidence, _faster(pressure, missed))
-    return Finding("neither", f"{who} is at neither wall{where}", evidence, _stay(stored, side))
+    ridge, missed = _ridge(stored, arm), _missed_limit(stored, arm, run)
+    # Queued streams lose throughput even inside the SLO; a rate is served anyway.
+    streams = all(level.rate is None for r in arm.repeats(run) for level in r.levels)
+    step = max(load.step_decodes / _NEAR_RIDGE, load.step_tokens / _PAST_RIDGE)
+    wall: Wall
+    if load.cache_binds:
+        wall, advice = "capacity", _cache_advice(stored, arm)
+    elif ridge and step >= ridge:
+        wall, advice = "compute", _COMPUTE_ADVICE
+    elif missed or (streams and load.max_running_binds and load.waiting_mean >= _STANDING_QUEUE):
+        wall, advice = "latency", _latency_advice(load, missed)
+    else:
+        wall, advice = "neither", _headroom_advice(stored, arm)
+    title = f"{who} is at {'' if wall == 'neither' else 'the '}{wall} wall{where}"
+    return Finding(wall, title, _evidence(load, ridge, missed), advice)
 
 
-def _ridge(stored: StoredRun, side: Side) -> float | None:
-    engine = stored.config.engine
-    machine = stored.state.machines.get(side.launches[0].worker or "")
+def _ridge(stored: StoredRun, arm: Arm) -> float | None:
+    """Return the step size, in tokens, from which the card is compute-bound, if that is known."""
+    machine = stored.state.machines.get(arm.launches[0].worker or "")
     if machine and machine.gpus:
         card = card_of(machine.gpus[0])
-    elif engine.gpu:
-        card = find_card(engine.gpu)
+    elif name := stored.config.engine.gpu:
+        card = find_card(name)
     else:
         return None
     return ridge_point(card) if card.catalogued else None
 
 
-def _missed_limit(stored: StoredRun, side: Side, run: str) -> str | None:
-    """The limit that gives way first, if this load or a heavier one that was tried misses it."""
-    slo = stored.config.slo
-    if slo is None:
+def _missed_limit(stored: StoredRun, arm: Arm, run: str) -> str | None:
+    """Return the SLO limit that gives way first as the load rises, if any was seen to."""
+    if (slo := stored.config.slo) is None:
         return None
     misses: Counter[str] = Counter()
     by_load: dict[tuple[float, ...], list[Metrics]] = {}
-    for repeat in (*side.repeats(run), *side.repeats(run, "probe")):
+    for repeat in (*arm.repeats(run), *arm.repeats(run, "probe")):
         for level in repeat.levels:
             by_load.setdefault((level.rate or 0, level.concurrency or 0), []).append(level.metrics)
     for _, pooled in sorted(by_load.items()):
@@ -86,22 +88,20 @@ def _missed_limit(stored: StoredRun, side: Side, run: str) -> str | None:
         if sum(each.met for each in pooled) < slo.attainment * sum(each.judged for each in pooled):
             break
     else:
-        if side.capacity(run) is None:
+        if arm.capacity(run) is None:
             return None
     return misses.most_common(1)[0][0] if misses else None
 
 
-def _evidence(pressure: Pressure, ridge: float | None, missed: str | None) -> str:
-    preempted = (
-        count(pressure.preemptions, "preemption") if pressure.preemptions else "no preemption"
-    )
-    ceiling = f", which is the max-num-seqs ceiling, with {pressure.waiting_mean:,.1f} waiting"
-    step = f"A step held about {number(pressure.step_tokens)} tokens, prompts included"
+def _evidence(load: ServerLoad, ridge: float | None, missed: str | None) -> str:
+    preempted = count(load.preemptions, "preemption") if load.preemptions else "no preemption"
+    ceiling = f", which is the max-num-seqs ceiling, with {load.waiting_mean:,.1f} waiting"
+    step = f"A step held about {number(load.step_tokens)} tokens, prompts included"
     sentences = [
-        f"The KV cache peaked at {pressure.cache_peak:.0%}, with {preempted} in "
-        f"{count(pressure.requests, 'request')}",
-        f"On average {pressure.running_mean:,.1f} requests ran at once, and "
-        f"{pressure.running_peak} at most{ceiling if pressure.ceiling_binds else ''}",
+        f"The KV cache peaked at {load.cache_peak:.0%}, with {preempted} in "
+        f"{count(load.requests, 'request')}",
+        f"On average {load.running_mean:,.1f} requests ran at once, and "
+        f"{load.running_peak} at most{ceiling if load.max_running_binds else ''}",
         f"{step}, against a ridge point of {ridge:.0f}"
         if ridge
         else f"{step}; this hardware's ridge point is not known, so compute is not ruled out",
@@ -111,15 +111,15 @@ def _evidence(pressure: Pressure, ridge: float | None, missed: str | None) -> st
     return ". ".join(sentences) + "."
 
 
-def _more_cache(stored: StoredRun, side: Side) -> str:
-    settings = {**stored.state.effective, **side.settings}
+def _cache_advice(stored: StoredRun, arm: Arm) -> str:
+    settings = {**stored.state.effective, **arm.settings}
     fraction = settings.get("gpu-memory-utilization")
     ways = []
     if settings.get("kv-cache-memory-bytes") or settings.get("num-gpu-blocks-override"):
         ways.append("raise or remove its fixed size")
     elif is_cpu_build(stored.state.versions.get("vllm")):
         ways.append("raise VLLM_CPU_KVCACHE_SPACE")
-    elif isinstance(fraction, float) and fraction < 0.95:
+    elif isinstance(fraction, float) and fraction < _HIGHEST_UTILIZATION:
         ways.append(f"raise gpu-memory-utilization from {fraction:g}")
     if not str(settings.get("kv-cache-dtype")).startswith("fp8"):
         ways.append("set kv-cache-dtype to fp8 (about twice the tokens; check the output)")
@@ -127,8 +127,8 @@ def _more_cache(stored: StoredRun, side: Side) -> str:
     return f"Make room in the cache: {', or '.join(ways)}."
 
 
-def _faster(pressure: Pressure, missed: str | None) -> str:
-    if pressure.ceiling_binds and missed != "tpot":
+def _latency_advice(load: ServerLoad, missed: str | None) -> str:
+    if load.max_running_binds and missed != "tpot":
         return "Requests queue behind max-num-seqs while the cache has room: raise it."
     if missed == "ttft":
         return "Raise max-num-batched-tokens, so that a prompt is read in fewer steps."
@@ -138,10 +138,10 @@ def _faster(pressure: Pressure, missed: str | None) -> str:
     )
 
 
-def _stay(stored: StoredRun, side: Side) -> str:
+def _headroom_advice(stored: StoredRun, arm: Arm) -> str:
     verdict = stored.state.verdict
-    advice = "Keep the defaults" if side.result.trial.is_baseline else "Keep these settings"
-    if verdict and verdict.outcome == "better" and verdict.winner != side.result.number:
+    advice = "Keep the defaults" if arm.result.trial.is_baseline else "Keep these settings"
+    if verdict and verdict.outcome == "better" and verdict.winner != arm.result.number:
         advice = "Its limits need no change"
     needed = "`load: capacity`" if stored.config.slo else "an slo and `load: capacity`"
     return f"{advice} for this load. To see how much more it carries, set {needed}."

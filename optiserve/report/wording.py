@@ -8,7 +8,7 @@ from optiserve.records.candidate import FlagValue
 
 
 def number(value: float | None) -> str:
-    """Three significant digits, and never an exponent for a figure of ordinary size."""
+    """Return three significant digits, with no exponent for a figure of ordinary size."""
     if value is None or not math.isfinite(value):
         return "n/a"
     if abs(value) >= 99.95:
@@ -34,5 +34,6 @@ def listing(items: Sequence[str]) -> str:
 
 
 def count(how_many: int, noun: str) -> str:
+    """Return a number with its noun, as in `1 trial` and `2 launches`."""
     ending = "es" if noun.endswith("ch") else "s"
     return f"{how_many:,} {noun}{'' if how_many == 1 else ending}"

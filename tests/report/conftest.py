@@ -8,7 +8,7 @@ from tests.report.runs import small_run
 
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory):
-    """Trial 3, with 32 seats, beats the baseline's 8. Tests must not change it."""
+    """A run in which trial 3's max-num-seqs of 32 beats the baseline's 8. Do not change it."""
     return small_run(tmp_path_factory.mktemp("finished"), hardware={"price_per_gpu_hour": 2})
 
 

@@ -17,7 +17,7 @@ def small_run(folder, **sections):
 
 
 def quick_run(folder, **sections):
-    """One repeat a trial and no reruns."""
+    """Run a simulated study with one repeat a trial and no reruns."""
     return run_simulated(folder, **{**ONCE, **sections})
 
 
@@ -30,5 +30,5 @@ def rewrite(stored, change, **state):
 
 
 def command(*arguments):
-    """Runs the program in this process. Our errors are raised."""
+    """Run the program in this process, where its errors are raised and not printed."""
     return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)

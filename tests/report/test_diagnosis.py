@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from optiserve.records.notices import TrialWarning
 from optiserve.report.diagnosis import diagnose
 from tests.report.runs import quick_run, rewrite
 
@@ -148,7 +149,7 @@ def test_a_backend_that_fell_back_under_an_fp8_cache(tmp_path):
 
 
 def test_a_client_that_could_not_keep_up(copied):
-    warning = "A client process used a whole core. Give it more."
+    warning = TrialWarning.CLIENT_SATURATED(remedy="Give it more.")
 
     def strained(result):
         return replace(result, warnings=[warning] * (result.number == 1))

@@ -8,6 +8,7 @@ import yaml
 
 from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.measurement import GpuUsage
+from optiserve.records.notices import TrialWarning
 from optiserve.report.export import export_trial
 from optiserve.report.html import write_report
 from optiserve.store.stored import read_run
@@ -129,7 +130,8 @@ def hostile_run(folder):
     tune = {"max-num-seqs": [16, 32], "served-model-name": [MARKUP, f"{MARKUP}2"]}
     stored = small_run(folder, tune=tune, env={"NOTE": MARKUP}, benchmark={"repeats": 1})
     # A study file cannot hold such a name, but a run from elsewhere might.
-    return rewrite(stored, lambda r: replace(r, warnings=[MARKUP]), name=NAME, notices=[MARKUP])
+    warning = TrialWarning.KERNELS_OFF(line=MARKUP)
+    return rewrite(stored, lambda r: replace(r, warnings=[warning]), name=NAME, notices=[MARKUP])
 
 
 def test_a_users_text_is_escaped(tmp_path):
