@@ -1,13 +1,13 @@
 """The commands of the `optiserve` program."""
 
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer.core import TyperGroup
 
 from optiserve.cli.dashboard import dashboard
-from optiserve.cli.ending import plain_endings
+from optiserve.cli.ending import failures_as_errors
 from optiserve.cli.export import export
 from optiserve.cli.init import init
 from optiserve.cli.plan import plan
@@ -18,15 +18,10 @@ from optiserve.cli.validate import validate
 
 
 class _Commands(TyperGroup):
-    """Typer itself would end in silence on an interrupt or a closed pipe."""
+    """Reports an interrupt or a closed pipe, on which Typer itself would end in silence."""
 
-    def make_context(self, *arguments: Any, **options: Any) -> Any:
-        with plain_endings():
-            return super().make_context(*arguments, **options)
-
-    def invoke(self, ctx: Any) -> Any:
-        with plain_endings():
-            return super().invoke(ctx)
+    make_context = failures_as_errors()(TyperGroup.make_context)
+    invoke = failures_as_errors()(TyperGroup.invoke)
 
 
 app = typer.Typer(

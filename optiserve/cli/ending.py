@@ -26,15 +26,15 @@ class Interrupted(OptiserveError):
 
 
 class _Interrupt(KeyboardInterrupt):
-    """Under `python -m`, a plain interrupt inside `exec` overrides the exit status."""
+    """Raised on Ctrl-C. Under `python -m`, a plain one inside `exec` overrides the exit status."""
 
 
-def run_to_the_end(program: Callable[[], None]) -> int | str | None:
+def exit_status_of(program: Callable[[], None]) -> int | str | None:
     """Run the program, tell the user why if it fails, and return the exit status."""
     _prepare_process()
     status: int | str | None = 0
     try:
-        with plain_endings():
+        with failures_as_errors():
             try:
                 program()
             except SystemExit as end:
@@ -51,7 +51,7 @@ def run_to_the_end(program: Callable[[], None]) -> int | str | None:
 
 
 @contextmanager
-def plain_endings() -> Iterator[None]:
+def failures_as_errors() -> Iterator[None]:
     """Turn an interrupt, and a failure to write the output, into an `OptiserveError`."""
     try:
         yield
@@ -68,7 +68,7 @@ def plain_endings() -> Iterator[None]:
 
 
 def _is_interrupt(error: BaseException) -> bool:
-    """A library that is interrupted while it loads may raise another error in its place."""
+    """Return whether Ctrl-C caused an error, which a library may raise in place of an interrupt."""
     if hasattr(error, "exit_code"):
         return False  # A command has chosen its own ending.
     causes = (error, error.__cause__, error.__context__)
@@ -91,7 +91,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def _repeat_dropped_interrupt(dropped: "sys.UnraisableHookArgs") -> None:
-    """Python prints and drops what is raised in a finalizer, and importing runs many of those."""
+    """Send Ctrl-C again if it hit a finalizer, where Python drops it. Importing runs many."""
     if not issubclass(dropped.exc_type, KeyboardInterrupt):
         sys.__unraisablehook__(dropped)
         return
@@ -102,7 +102,7 @@ def _repeat_dropped_interrupt(dropped: "sys.UnraisableHookArgs") -> None:
 
 
 def _flush_or_discard(stream: TextIO) -> None:
-    """Python flushes again as it exits, and would report the same failure with status 120."""
+    """Flush a stream, or discard it so that Python's own last flush does not exit with 120."""
     try:
         stream.flush()
     except OSError:

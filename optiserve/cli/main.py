@@ -2,18 +2,16 @@
 
 import sys
 
-INTERRUPTED = 130
-
 
 def main() -> None:
-    """Exit status: 0 done, 1 no usable result, 2 bad input, 130 interrupted."""
+    """Run the program, and exit with 0 (done), 1 (no result), 2 (bad input) or 130 (Ctrl-C)."""
     try:
-        from optiserve.cli.ending import run_to_the_end
+        from optiserve.cli.ending import exit_status_of
 
-        sys.exit(run_to_the_end(_run))
+        sys.exit(exit_status_of(_run))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        sys.exit(INTERRUPTED)
+        sys.exit(130)
 
 
 def _run() -> None:
@@ -23,7 +21,7 @@ def _run() -> None:
 
 
 def __getattr__(name: str) -> object:
-    """Give `app`, the Typer application, to those who run it in their own process."""
+    """Import `app`, the Typer application, for those who run it in their own process."""
     if name != "app":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from optiserve.cli.app import app

@@ -1,11 +1,10 @@
 """A running study on standard error: a line for each step, and on a terminal a live panel too."""
 
 import logging
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich.console import Console, Group
@@ -17,19 +16,21 @@ from optiserve.cli import wording
 from optiserve.config.study import StudyConfig
 from optiserve.records.events import Event, Progress
 from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
 from optiserve.report.wording import duration
 from optiserve.study.observer import Observer, Standing
 
 _STATE_STYLES = {"complete": "green", "pruned": "yellow", "failed": "red"}
-_PLAIN_HEARTBEAT_SECONDS = 30
+_HEARTBEAT_SECONDS = 30
+"""A worker's phase is printed when nothing has been said of the worker for this long."""
 
 
 @dataclass
 class _Activity:
     trial: Trial | None
     progress: Progress
-    last_told: float = 0.0
+    last_printed: float = 0.0
 
     def __str__(self) -> str:
         done, total = self.progress.done, self.progress.total
@@ -39,7 +40,7 @@ class _Activity:
 
 
 class PlainProgress(Observer):
-    """`logging.level` sets how much: DEBUG adds the servers' own output, WARNING only trouble."""
+    """Prints a line a step. DEBUG adds the servers' output, and WARNING keeps only trouble."""
 
     def __init__(self, config: StudyConfig, console: Console) -> None:
         self._config = config
@@ -52,39 +53,40 @@ class PlainProgress(Observer):
         self._warned: set[str] = set()
 
     def notice(self, text: str) -> None:
-        self._say(text, logging.WARNING)
+        self._print(text, logging.WARNING)
 
     def opened(self, config: StudyConfig, folder: Path, finished_trials: int) -> None:
         self._config = config
         self._activities.clear()
         kind = "" if config.engine.capabilities.measures else f"{config.engine.kind.upper()} "
         verb = f"goes on after {finished_trials} trials in" if finished_trials else "starts in"
-        self._say(f"{kind}Study {config.experiment.name} {verb} {folder}", style="bold")
+        self._print(f"{kind}Study {config.experiment.name} {verb} {folder}", style="bold")
         for name, dimension in config.tune.items():
             if dimension.reason:
-                self._say(f"  tuning {name}: {dimension.reason}")
+                self._print(f"  tuning {name}: {dimension.reason}")
 
     def started(self, worker: str, trial: Trial) -> None:
         self._activities[worker] = _Activity(trial, Progress("launching"), time.monotonic())
         settings = "" if trial.is_baseline else f": {trial.candidate}"
-        self._say(f"[{worker}] launching {trial}{settings}", self._detail)
+        self._print(f"[{worker}] launching {trial}{settings}", self._detail)
 
     def event(self, worker: str, event: Event) -> None:
         if not isinstance(event, Progress):
             for line in event.text.splitlines():
-                self._say(f"[{worker} {event.stream}] {line}", logging.DEBUG, "dim")
+                self._print(f"[{worker} {event.stream}] {line}", logging.DEBUG, "dim")
             return
         activity = self._activities.setdefault(worker, _Activity(None, event))
         activity.progress = event
-        if time.monotonic() - activity.last_told >= _PLAIN_HEARTBEAT_SECONDS:
-            activity.last_told = time.monotonic()
-            self._heartbeat(worker, activity)
+        if time.monotonic() - activity.last_printed >= _HEARTBEAT_SECONDS:
+            activity.last_printed = time.monotonic()
+            subject = f"{activity.trial}: " if activity.trial else ""
+            self._print(f"[{worker}] {subject}{activity}", self._detail, "dim")
 
     def measured(self, worker: str, trial: Trial, repeat: Repeat) -> None:
         if worker in self._activities:
-            self._activities[worker].last_told = time.monotonic()
+            self._activities[worker].last_printed = time.monotonic()
         name = {"scored": "repeat", "warmup": "warm-up", "probe": "probe"}[repeat.kind]
-        run = f" of {repeat.run}" if len(self._config.benchmark.runs) > 1 else ""
+        run = run_suffix(self._config, repeat.run, " of ")
         for level in repeat.levels:
             metrics = level.metrics
             figures = [f"{metrics.succeeded} requests", f"{metrics.requests_per_second:.3g} req/s"]
@@ -95,27 +97,23 @@ class PlainProgress(Observer):
             if repeat.holds is not None:
                 figures.append("holds" if repeat.holds else "does not hold")
             line = f"[{worker}] {trial}, {name} {repeat.index + 1}{run}: {', '.join(figures)}"
-            self._say(line, self._detail, "dim")
+            self._print(line, self._detail, "dim")
 
     def finished(self, result: TrialResult) -> None:
         self._activities.pop(result.worker or "", None)
         settings = "" if result.trial.is_baseline else f" ({result.candidate})"
         level = logging.ERROR if result.state == "failed" else logging.INFO
         line = f"{result.trial}{settings}: {wording.outcome(self._config, result)}"
-        self._say(line, level, _STATE_STYLES[result.state])
+        self._print(line, level, _STATE_STYLES[result.state])
         for warning in map(describe, result.warnings):
             if warning not in self._warned:
                 self._warned.add(warning)
-                self._say(f"Warning, {result.trial}: {warning}", logging.WARNING, "yellow")
+                self._print(f"Warning, {result.trial}: {warning}", logging.WARNING, "yellow")
 
     def standing(self, standing: Standing) -> None:
         if standing != self._standing:
             self._standing = standing
-            self._say(self._standing_line(standing), self._detail, "bold")
-
-    def _heartbeat(self, worker: str, activity: _Activity) -> None:
-        subject = f"{activity.trial}: " if activity.trial else ""
-        self._say(f"[{worker}] {subject}{activity}", self._detail, "dim")
+            self._print(self._standing_line(standing), self._detail, "bold")
 
     def _standing_line(self, standing: Standing) -> str:
         planned = "" if standing.planned is None else f" of {standing.planned}"
@@ -127,24 +125,22 @@ class PlainProgress(Observer):
             parts.append(f"about {duration(standing.seconds_left)}{virtual} left")
         return "; ".join(parts)
 
-    def _say(self, text: str, level: int = logging.INFO, style: str = "") -> None:
+    def _print(self, text: str, level: int = logging.INFO, style: str = "") -> None:
         if level >= self._level:
-            with suppress(OSError):  # a closed terminal must not cost the night's trials
+            with suppress(OSError):  # A closed terminal must not end the study.
                 self._console.print(Text(text, style), soft_wrap=True)
 
 
 class LiveProgress(PlainProgress):
-    """Steps go to the panel and only results scroll."""
+    """Shows the steps in a panel, which Rich redraws from its own thread. Only results scroll."""
 
     def __init__(self, config: StudyConfig, console: Console) -> None:
         super().__init__(config, console)
         self._detail = logging.DEBUG
-        self._standing_since = time.monotonic()
-        self._lock = threading.Lock()
+        self._latest: tuple[Standing | None, float] = None, 0.0
 
     def standing(self, standing: Standing) -> None:
-        with self._lock:
-            self._standing, self._standing_since = standing, time.monotonic()
+        self._latest = standing, time.monotonic()
 
     def __rich__(self) -> Group:
         workers = Table.grid(padding=(0, 2))
@@ -157,26 +153,24 @@ class LiveProgress(PlainProgress):
                 Text(str(activity)),
                 Text(settings, "dim"),
             )
-        with self._lock:
-            standing, passed = self._standing, time.monotonic() - self._standing_since
+        standing, since = self._latest
         if standing is None:
             return Group(Text("Starting the workers", "bold"), workers)
         if standing.seconds_left is not None:
-            left = max(0.0, standing.seconds_left - passed)
-            standing = Standing(
-                standing.stage, standing.done, standing.planned, standing.best, left
-            )
+            left = max(0.0, standing.seconds_left - (time.monotonic() - since))
+            standing = replace(standing, seconds_left=left)
         return Group(Text(self._standing_line(standing), "bold"), workers)
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit here, in the middle of a study."""
+        """Fall silent, where Rich would exit in the middle of a study."""
         self.quiet = True
 
 
 @contextmanager
 def watch(config: StudyConfig) -> Iterator[Observer]:
+    """Yield the observer that suits standard error: a live panel on a terminal, or else lines."""
     console = _Console(stderr=True, highlight=False)
     if not console.is_terminal or console.is_dumb_terminal:
         yield PlainProgress(config, console)

@@ -1,18 +1,16 @@
 """`optiserve report`: rebuild a run's report, or rescore the run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from optiserve.records.errors import InputError
 
 
-def _limit(what: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(
-        metavar="TIME", help=f"Rescore with this limit on {what}, such as 200ms, or with `none`."
-    )
-    return option
+def _limit(what: str) -> Any:
+    text = f"Rescore with this limit on {what}, such as 200ms, or with `none`."
+    return typer.Option(metavar="TIME", help=text)
 
 
 def report(

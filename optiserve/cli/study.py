@@ -1,4 +1,4 @@
-"""`optiserve study`."""
+"""`optiserve study`: run a study file to its verdict."""
 
 import signal
 import sys
@@ -31,23 +31,21 @@ def study(
 
     from optiserve.cli.progress import watch
     from optiserve.cli.summary import print_summary
-    from optiserve.store.stored import read_run
 
     try:
         with watch(config) as progress:
-            folder = api.run_study(config, new=new, resume=resume, observer=progress).folder
+            run = api.run_study(config, new=new, resume=resume, observer=progress)
     except KeyboardInterrupt:
-        with suppress(OSError):  # after a hang-up there is no terminal to tell
+        with suppress(OSError):  # After a hang-up there is no terminal to tell.
             print("Interrupted. Run the same command, without --new, to go on.", file=sys.stderr)
         raise typer.Exit(130) from None
-    stored = read_run(folder)
-    print_summary(stored)
-    if stored.state.verdict is None or stored.state.verdict.outcome == "no_result":
+    print_summary(run.stored)
+    if run.verdict.outcome == "no_result":
         raise typer.Exit(1)
 
 
 def _interrupt_on_signals() -> None:
-    """SIGTERM and SIGHUP end a study as Ctrl-C does, unless `nohup` has said otherwise."""
+    """Make SIGTERM and SIGHUP end a study as Ctrl-C does, but leave SIGHUP alone under `nohup`."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         raise KeyboardInterrupt

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from optiserve.cli import wording
 from optiserve.config.study import StudyConfig
-from optiserve.records.metrics import Latency, Metrics
+from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
 from optiserve.report.diagnosis import diagnose
 from optiserve.report.export import launch_command
@@ -17,27 +17,27 @@ from optiserve.report.notices import describe
 from optiserve.report.wording import number
 from optiserve.store.stored import StoredRun
 
-MOST_ROWS = 12
+_MOST_ROWS, _PIPED_WIDTH = 12, 160
+"""The trials that the search's table shows, and its width where there is no terminal."""
 _OUTCOME_STYLES = {"better": "bold green", "no_result": "bold red"}
 
 
 def print_summary(stored: StoredRun) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
-        console.width = 160
+        console.width = _PIPED_WIDTH
 
     def say(text: str = "", style: str = "") -> None:
         console.print(Text(text, style), soft_wrap=True)
 
     config, verdict = stored.config, stored.state.verdict
-    source = (
-        "measured on vLLM" if config.engine.capabilities.measures else config.engine.kind.upper()
-    )
+    engine = config.engine
+    source = "measured on vLLM" if engine.capabilities.measures else engine.kind.upper()
     shown = _best_first(config, stored.searched)
     say(f"\nSearch ({source})", "bold")
-    console.print(_table(config, shown[:MOST_ROWS]))
-    if len(shown) > MOST_ROWS:
-        say(f"{len(shown) - MOST_ROWS} more trials are in the report.", "dim")
+    console.print(_table(config, shown[:_MOST_ROWS]))
+    if len(shown) > _MOST_ROWS:
+        say(f"{len(shown) - _MOST_ROWS} more trials are in the report.", "dim")
     if stored.reruns:
         say(f"\nFresh reruns, which alone decide ({source})", "bold")
         console.print(_table(config, sorted(stored.reruns, key=lambda rerun: rerun.number)))
@@ -56,7 +56,7 @@ def print_summary(stored: StoredRun) -> None:
 
 
 def _best_first(config: StudyConfig, results: Sequence[TrialResult]) -> list[TrialResult]:
-    """The baseline, the ranked trials, and then the others."""
+    """Return the baseline, then the complete trials from the best down, and then the others."""
     sign = -1 if config.objectives[0].maximize else 1
     return sorted(
         results,
@@ -99,13 +99,9 @@ def _table(config: StudyConfig, results: Sequence[TrialResult]) -> Table:
 
 
 def _cells(config: StudyConfig, metrics: Metrics) -> Iterator[str]:
-    yield _pair(metrics.ttft)
-    yield _pair(metrics.tpot)
+    for latency in (metrics.ttft, metrics.tpot):
+        yield f"{number(latency.p50)}/{number(latency.p99)}" if latency else "-"
     yield number(metrics.output_tokens_per_second)
     yield number(metrics.goodput)
     if config.slo:
         yield f"{metrics.attainment:.0%}"
-
-
-def _pair(latency: Latency | None) -> str:
-    return f"{number(latency.p50)}/{number(latency.p99)}" if latency else "-"

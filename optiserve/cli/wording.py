@@ -7,6 +7,7 @@ from optiserve.scoring.figures import unit
 
 
 def score(config: StudyConfig, result: TrialResult) -> str:
+    """Return each objective with its value and unit."""
     return ", ".join(
         f"{objective.label} {number(value)} {unit(objective)}".rstrip()
         for objective, value in zip(config.objectives, result.values, strict=False)
@@ -14,4 +15,5 @@ def score(config: StudyConfig, result: TrialResult) -> str:
 
 
 def outcome(config: StudyConfig, result: TrialResult) -> str:
+    """Return why a trial failed, or else its score."""
     return f"{result.state}, {result.failure}" if result.failure else score(config, result)
