@@ -5,19 +5,16 @@ from typing import Annotated
 
 import typer
 
+from optiserve.formats.registry import WRITERS
 from optiserve.records.errors import InputError
+
+*_OTHERS, _LAST = WRITERS
+_FORMAT_HELP = f"{', '.join(_OTHERS)} or {_LAST}."
 
 
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder, or a study's folder for its latest.")],
-    form: Annotated[
-        str,
-        typer.Option(
-            "--format",
-            metavar="FORMAT",
-            help="command, vllm-config, docker, kubernetes, torchserve or foundry.",
-        ),
-    ] = "command",
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help=_FORMAT_HELP)] = "command",
     trial: Annotated[
         int | None, typer.Option(metavar="N", help="Export this trial, not the winner.")
     ] = None,

@@ -1,15 +1,15 @@
-"""`optiserve init`."""
+"""`optiserve init`: a first study file."""
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from optiserve.formats.registry import SOURCES
 from optiserve.records.errors import InputError
 
-if TYPE_CHECKING:
-    from optiserve.formats.imported import Imported
+_FROM_HELP = f"{SOURCES[0].upper()}{SOURCES[1:]}: a file, - or the line itself."
 
 
 def init(
@@ -19,12 +19,7 @@ def init(
     model: Annotated[str | None, typer.Option(help="A Hub id or a folder.")] = None,
     source: Annotated[
         str | None,
-        typer.Option(
-            "--from",
-            metavar="FILE",
-            help="An auto-tuning-vllm study, a TorchServe model config, a Foundry deployment, a "
-            "vLLM config, or a `vllm serve` or `docker run` line: a file, - or the line itself.",
-        ),
+        typer.Option("--from", metavar="FILE", help=_FROM_HELP),
     ] = None,
     gpu: Annotated[
         str | None, typer.Option(help="Plan for this card, not for this machine's.")
@@ -39,6 +34,7 @@ def init(
     """Write a commented study for a model, or from another tool's file."""
     from optiserve.commands.init import InitOptions, starter_study
     from optiserve.config.limits import MAX_TOKENS, check_options
+    from optiserve.formats.detect import import_source
 
     check_options(MAX_TOKENS, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
     if model is None and source is None:
@@ -47,7 +43,7 @@ def init(
     if file is not None and file.exists() and not force:
         raise InputError(f"{file} exists.\nName another file, or pass --force to replace it.")
     options = InitOptions(model, gpu, gpus, prompt_tokens, output_tokens)
-    starter = starter_study(options, None if source is None else _import(source))
+    starter = starter_study(options, None if source is None else import_source(source))
     if file is None:
         # A study is UTF-8, whatever the terminal's encoding.
         sys.stdout.buffer.write(starter.text.encode())
@@ -61,19 +57,3 @@ def init(
         starter.remarks.append(f"Wrote {file}. Check its workload and slo, then validate it.")
     for remark in starter.remarks:
         print(remark, file=sys.stderr)
-
-
-def _import(source: str) -> "Imported":
-    from optiserve.config.document import MAX_FILE_BYTES, decode, read_text
-    from optiserve.config.draft import absolute, existing
-    from optiserve.formats.command_line import COMMAND
-    from optiserve.formats.detect import import_text
-
-    here = Path.cwd()
-    if source == "-":
-        text = decode(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input")
-        return import_text(text, "standard input", here)
-    if not source.strip() or (COMMAND.search(source) and not existing(source, here)):
-        return import_text(source, "--from", here)
-    path = absolute(source, here)
-    return import_text(read_text(path), source, path.parent)

@@ -19,7 +19,7 @@ from optiserve.records.notices import (
 from optiserve.records.trial import Evidence, TrialResult
 from optiserve.records.verdict import Verdict
 from optiserve.report.checks import file_names
-from optiserve.report.deployment import readable_flag_help
+from optiserve.report.export import readable_flag_help
 from optiserve.report.facts import slo_text
 from optiserve.report.notices import describe
 from optiserve.report.optuna_study import add_results, with_storage

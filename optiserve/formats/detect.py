@@ -1,65 +1,60 @@
-"""Telling which tool a file belongs to."""
+"""Finding the format of what `init --from` names, and importing it."""
 
-import re
+import sys
 from pathlib import Path
+from typing import Any
 
-from optiserve.config.document import Document, read_documents
+from optiserve.config.document import MAX_FILE_BYTES, Document, decode, read_documents, read_text
+from optiserve.config.draft import absolute, existing
 from optiserve.config.study import Origin
-from optiserve.formats.auto_tuning import import_auto_tuning
-from optiserve.formats.command_line import COMMAND, import_command_line
-from optiserve.formats.foundry import import_foundry
+from optiserve.formats import command, foundry
 from optiserve.formats.imported import Imported
-from optiserve.formats.torchserve import import_torchserve
-from optiserve.formats.vllm_config import import_vllm_config
+from optiserve.formats.registry import READERS, SOURCES
 from optiserve.records.errors import InputError, Problem
 
-_KINDS = (
-    "an auto-tuning-vllm study, a TorchServe model-config.yaml, a Foundry Local ModelDeployment, "
-    "a vLLM config, or a `vllm serve` or `docker run` line"
-)
+
+def import_source(source: str) -> Imported:
+    """Import a file, standard input for `-`, or a command line that is given in place."""
+    here = Path.cwd()
+    if source == "-":
+        text = decode(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input")
+        return import_text(text, "standard input", here)
+    if not source.strip() or (command.COMMAND.search(source) and not existing(source, here)):
+        return import_text(source, "--from", here)
+    path = absolute(source, here)
+    return import_text(read_text(path), source, path.parent)
 
 
 def import_text(text: str, file: str, base: Path) -> Imported:
-    """Convert `text`, whose relative paths count from `base`. `file` names it in errors."""
+    """Import `text`, whose relative paths count from `base`. `file` names it in errors."""
     origin = Origin(file)
     try:
-        if _is_command(text):
-            return import_command_line(text, base)
-        document = _chosen(read_documents(text, file, None), file)
+        if command.recognizes(text):
+            return command.read(text, base)
+        document = _one_document(read_documents(text, file, None), file)
         origin = Origin(file, document.lines)
-        return _import(document, base)
+        return _import_mapping(document.data, base)
     except Problem as problem:
         path = ".".join(map(str, problem.path))
         raise InputError(f"{origin.where(path)}: {path + ': ' if path else ''}{problem}") from None
 
 
-def _is_command(text: str) -> bool:
-    lines = [line for line in text.splitlines() if line.strip() and line.lstrip()[0] != "#"]
-    is_yaml = bool(lines) and re.match(r"""\s*(---|\{|["']?[\w.-]+["']?:(\s|$))""", lines[0])
-    return not is_yaml and bool(COMMAND.search("\n".join(lines)))
-
-
-def _chosen(documents: list[Document], file: str) -> Document:
-    """A Kubernetes file may hold other resources beside the deployment."""
+def _one_document(documents: list[Document], file: str) -> Document:
+    """Return the document to import. Only Foundry's may have other resources beside it."""
     mappings = [each for each in documents if isinstance(each.data, dict)]
-    found = [each for each in mappings if each.data.get("kind") == "ModelDeployment"] or mappings
+    found = [each for each in mappings if foundry.recognizes(each.data)] or mappings
     if len(found) > 1:
         raise InputError(f"{file}:{found[1].lines['']}: begins a second document. Keep one.")
     if not found:
-        raise InputError(f"{file}: is none of these: {_KINDS}.")
+        raise InputError(f"{file}: is none of these: {SOURCES}.")
     return found[0]
 
 
-def _import(document: Document, base: Path) -> Imported:
-    data = document.data
+def _import_mapping(data: dict[str, Any], base: Path) -> Imported:
     if data.keys() & {"server", "experiment", "tune"}:
         raise Problem("is a study already, as vllm-optimizer's files are. Run `optiserve study`.")
-    if data.get("kind") == "ModelDeployment":
-        return import_foundry(data, base)
-    if data.keys() & {"handler", "minWorkers", "maxWorkers"}:
-        return import_torchserve(data, base)
-    if data.keys() & {"parameters", "static_parameters", "optimization", "benchmark"}:
-        return import_auto_tuning(data, base)
-    if data.keys() & {"apiVersion", "services", "kind"}:
-        raise Problem(f"is none of these: {_KINDS}.")
-    return import_vllm_config(data, base)
+    for reader in (each.module() for each in READERS.values()):
+        if reader.recognizes(data):
+            imported: Imported = reader.read(data, base)
+            return imported
+    raise Problem(f"is none of these: {SOURCES}.")

@@ -1,4 +1,4 @@
-"""What every importer returns, and the rules that they share."""
+"""What every format's reader returns, and the rules that they share."""
 
 import re
 from collections.abc import Mapping
@@ -18,11 +18,12 @@ _LISTENING = {"host", "port", "uds", "root-path"}
 
 @dataclass
 class Imported:
-    """Sections of a study file in their written form, and an account of the rest."""
+    """The study that another tool's file amounts to, and an account of what did not carry over."""
 
     kind: str
     """What the source was, with its article: `a TorchServe model config`."""
     data: dict[str, Any] = field(default_factory=dict)
+    """Sections of a study file, as they are to be written."""
     lost: list[str] = field(default_factory=list)
     """What could not be carried over, each with its reason."""
     notes: list[str] = field(default_factory=list)
@@ -33,7 +34,7 @@ class Imported:
             self.data.setdefault(section, {})[key] = value
 
     def add_flags(self, flags: Mapping[str, Any], base: Path) -> None:
-        """Fixed vLLM flags in any spelling. Paths that exist under `base` become absolute."""
+        """Add fixed vLLM flags, in any spelling. Paths that exist under `base` become absolute."""
         check_nesting(dict(flags))
         for key, written in flags.items():
             try:
@@ -69,7 +70,7 @@ class Imported:
                 self.put("env", name, str(value))
 
     def drop(self, place: str, rest: Mapping[str, Any], reason: str) -> None:
-        """Account for the keys that remain of a mapping once the known ones were taken from it."""
+        """Record as lost the keys that remain in `rest` once the reader has taken its own."""
         if names := [
             f"{place}.{key}".lstrip(".") for key, v in rest.items() if v not in (None, {})
         ]:
@@ -85,5 +86,5 @@ def take(mapping: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _holds_secret(name: str, value: object) -> bool:
-    """A reference to a variable is no secret."""
+    """Return whether the value holds a secret itself, and not just a `${VARIABLE}` for one."""
     return any(not secret.startswith("${") for secret in secrets_in({name: value}))

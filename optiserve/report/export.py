@@ -1,47 +1,77 @@
-"""A trial's settings as a deployment file."""
+"""Choosing the trial of a stored run to export, and describing its server as a `Deployment`."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
+from optiserve.config.secrets import redact_settings
+from optiserve.flags.help import FlagHelp
+from optiserve.flags.json_fields import merge_dotted
+from optiserve.flags.versions import NEWEST
+from optiserve.formats.deployment import Deployment, Export, with_references
+from optiserve.formats.registry import WRITERS
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.failure import FailureKind
-from optiserve.records.notices import (
-    VerdictNote,
-)
+from optiserve.records.notices import TrialWarning, VerdictNote
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import chosen_trial
-from optiserve.report.deployment import Deployment, Export
-from optiserve.report.formats import containers, hosted, native
 from optiserve.report.kernels import kernel_warnings
 from optiserve.report.notices import describe
 from optiserve.report.wording import listing
+from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun
 from optiserve.store.unsent import unsent_switches
 
-FORMATS: dict[str, Callable[[Deployment], Export]] = {
-    "command": native.command,
-    "vllm-config": native.vllm_config,
-    "docker": containers.docker,
-    "kubernetes": containers.kubernetes,
-    "torchserve": hosted.torchserve,
-    "foundry": hosted.foundry,
-}
-
 
 def launch_command(stored: StoredRun, result: TrialResult) -> str:
-    """The `vllm serve` line for a POSIX shell, after the study's and the tuned environment."""
-    deployment = Deployment.of(stored, result)
+    """Return a trial's `vllm serve` line for a POSIX shell, with its environment."""
+    deployment = _deployment(stored, result)
     return deployment.shell_line(deployment.arguments)
 
 
 def export_trial(stored: StoredRun, form: str, number: int | None = None) -> Export:
-    """Trial `number` in one of `FORMATS`. With none, the winner, or before a verdict the best."""
-    if form not in FORMATS:
-        raise InputError(f"There is no format {form}.\nChoose one of {', '.join(FORMATS)}.")
+    """Export trial `number` in the format `form`: by default the winner, or the best so far."""
+    if form not in WRITERS:
+        raise InputError(f"There is no format {form}.\nChoose one of {', '.join(WRITERS)}.")
     result = _find(stored, number)
-    deployment = Deployment.of(stored, result)
-    exported = FORMATS[form](deployment)
-    return replace(exported, notices=[*_cautions(stored, result), *exported.notices])
+    deployment = _deployment(stored, result)
+    exported: Export = WRITERS[form].module().write(deployment)
+    notices = list(_cautions(stored, result))
+    if secrets := deployment.secrets:
+        notices.append(f"No secret is stored. Set {listing(secrets)} where the server starts.")
+    return Export(exported.text, notices + exported.notices)
+
+
+def readable_flag_help(stored: StoredRun) -> FlagHelp | None:
+    """Return the run's flag help, or None if it is damaged: flags can be rendered without it."""
+    try:
+        return stored.flag_help
+    except DamagedFile:
+        return None
+
+
+def _deployment(stored: StoredRun, result: TrialResult) -> Deployment:
+    config, state = stored.config, stored.state
+    launch = config.launch(result.candidate)
+    # An earlier release let some values be tuned that are known as secrets today.
+    settings = redact_settings(merge_dotted(launch.settings))
+    env = redact_settings({**_cpu_cache(result), **launch.env})
+    engine = "measured on vLLM" if state.capabilities.measures else f"{state.engine}, not measured"
+    modelled = "{}.{}.0".format(*NEWEST) if state.capabilities.simulates_card else None
+    return Deployment(
+        name=state.name,
+        model=with_references("model", config.model),
+        settings={k: with_references(k, v) for k, v in sorted(settings.items()) if v is not None},
+        env={name: with_references(name, value) for name, value in env.items()},
+        flag_help=readable_flag_help(stored),
+        version=state.versions.get("vllm", modelled),
+        startup_seconds=config.timeouts.startup,
+        origin=f"From optiserve study {state.name}, {result.trial} ({engine}).",
+    )
+
+
+def _cpu_cache(result: TrialResult) -> dict[str, str]:
+    """Return the cache size that was chosen for vLLM's CPU build, which may need it to start."""
+    chosen = [each for each in result.warnings if each.kind is TrialWarning.CPU_CACHE_CHOSEN]
+    return {"VLLM_CPU_KVCACHE_SPACE": str(chosen[0].facts["gib"])} if chosen else {}
 
 
 def _find(stored: StoredRun, number: int | None) -> TrialResult:
@@ -63,6 +93,7 @@ def _find(stored: StoredRun, number: int | None) -> TrialResult:
 
 
 def _cautions(stored: StoredRun, result: TrialResult) -> Iterator[str]:
+    """Yield each reason to doubt that this trial's settings should be deployed."""
     state, verdict = stored.state, stored.state.verdict
     if not state.capabilities.measures:
         yield f"These settings come from the {state.engine} engine: no server has run them."
@@ -80,5 +111,3 @@ def _cautions(stored: StoredRun, result: TrialResult) -> Iterator[str]:
     yield from map(describe, kernel_warnings([result]))
     if unsent := unsent_switches(stored, [result]):
         yield f"{unsent} Run the study again with --new."
-    if secrets := Deployment.of(stored, result).secrets:
-        yield f"No secret is stored. Set {listing(secrets)} where the server starts."

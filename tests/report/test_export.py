@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 from optiserve.flags.rendering import render_flags
+from optiserve.formats.registry import WRITERS
 from optiserve.records.errors import InputError, OptiserveError
-from optiserve.report.export import FORMATS, export_trial, launch_command
+from optiserve.report.export import export_trial, launch_command
 from optiserve.report.html import write_report
 from optiserve.store.stored import read_run
 from optiserve.study.loading import load_config
@@ -68,7 +69,7 @@ def test_the_command_gives_vllm_the_settings_and_the_environment(awkward, tmp_pa
     assert environment.items() >= {**ENV, "OMP_NUM_THREADS": "2"}.items()
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", WRITERS)
 def test_no_format_holds_a_secret_or_its_redaction(awkward, form):
     exported = export_trial(awkward, form)
     everything = exported.text + "\n".join(exported.notices)
@@ -204,7 +205,7 @@ def test_every_kind_of_secret_is_a_variable_in_the_command_and_in_no_file(tmp_pa
     study = stored.layout.study
     study.write_text(study.read_text().replace("<redacted>", "a=hush4711"))
     earlier = read_run(stored.layout.folder)
-    shown = [write_report(earlier).read_text(), *(export_trial(earlier, f).text for f in FORMATS)]
+    shown = [write_report(earlier).read_text(), *(export_trial(earlier, f).text for f in WRITERS)]
     assert not any("hush4711" in text for text in shown)
 
 

@@ -1,4 +1,4 @@
-"""A study of auto-tuning-vllm."""
+"""A study file of auto-tuning-vllm, which can be imported but not exported."""
 
 import re
 from decimal import Decimal
@@ -13,20 +13,27 @@ from optiserve.flags.names import long_name
 from optiserve.formats.imported import Imported, take
 from optiserve.records.errors import Problem, suggestion
 
-_TOKENS = {"metric": "output_tokens_per_second", "direction": "maximize", "percentile": "mean"}
+_THROUGHPUT = {"metric": "output_tokens_per_second", "direction": "maximize", "percentile": "mean"}
 _LATENCY = {"metric": "request_latency", "direction": "minimize", "percentile": "median"}
 _PRESETS = {
-    "high_throughput": [_TOKENS],
+    "high_throughput": [_THROUGHPUT],
     "low_latency": [{**_LATENCY, "percentile": "p95"}],
-    "balanced": [_TOKENS, _LATENCY],
+    "balanced": [_THROUGHPUT, _LATENCY],
 }
 _SIZES = [
     f"{side}_tokens{end}" for side in ("prompt", "output") for end in ("", "_stdev", "_min", "_max")
 ]
+_STREAMS, _SECONDS, _LENGTH, _TRIALS = 50, 300, 1000, 100
+"""The defaults of auto-tuning-vllm, for what its file leaves out."""
 _CONTINUOUS_STEPS = 20
+"""A continuous range is cut into this many steps, since a study's space is discrete."""
 
 
-def import_auto_tuning(data: dict[str, Any], base: Path) -> Imported:
+def recognizes(data: dict[str, Any]) -> bool:
+    return bool(data.keys() & {"parameters", "static_parameters", "optimization", "benchmark"})
+
+
+def read(data: dict[str, Any], base: Path) -> Imported:
     imported = Imported("an auto-tuning-vllm study")
     _study(imported, take(data, "study"))
     _benchmark(imported, take(data, "benchmark"), base)
@@ -68,9 +75,9 @@ def _study(imported: Imported, study: dict[str, Any]) -> None:
 
 def _benchmark(imported: Imported, benchmark: dict[str, Any], base: Path) -> None:
     imported.add_flags({"model": benchmark.pop("model", None)}, base)
-    streams = benchmark.pop("rate", None) or 50
+    streams = benchmark.pop("rate", None) or _STREAMS
     sizes = {key: benchmark.pop(key) for key in _SIZES if benchmark.get(key) is not None}
-    data = {"kind": "synthetic_text", "prompt_tokens": 1000, "output_tokens": 1000, **sizes}
+    data = {"kind": "synthetic_text", "prompt_tokens": _LENGTH, "output_tokens": _LENGTH, **sizes}
     if dataset := str(benchmark.pop("dataset", None) or ""):
         kinds = {".csv": "csv_file", ".txt": "text_file", ".parquet": "parquet_file"}
         kinds |= {".json": "json_file", ".jsonl": "json_file"}
@@ -79,12 +86,11 @@ def _benchmark(imported: Imported, benchmark: dict[str, Any], base: Path) -> Non
         if kind is not None:
             data = {"kind": kind, "path": str(existing(dataset, Path.cwd(), base) or dataset)}
         imported.drop("benchmark", sizes, "the dataset sets the sizes.")
+    seconds = benchmark.pop("max_seconds", None) or _SECONDS
     run = {
         "name": "benchmark",
         "profile": {"kind": "concurrent", "streams": streams},
-        "constraints": [
-            {"kind": "max_duration", "seconds": benchmark.pop("max_seconds", None) or 300}
-        ],
+        "constraints": [{"kind": "max_duration", "seconds": seconds}],
         "data": [data],
     }
     imported.put("benchmark", "repeats", 1)
@@ -99,8 +105,7 @@ def _parameter(imported: Imported, name: str, entry: object) -> None:
         raise Problem("needs `options`, or `min` and `max`.")
     if not entry.get("enabled", True):
         imported.notes.append(f"parameters.{name} is not enabled, so it is left out.")
-        return
-    if any(secrets_in({name: entry.get("options")})):
+    elif any(secrets_in({name: entry.get("options")})):
         imported.lost.append(f"parameters.{name}: a secret cannot be tuned.")
     elif entry.get("env_var"):
         imported.put("tune_env", name, {"values": entry.get("options")})
@@ -121,7 +126,7 @@ def _optimization(imported: Imported, optimization: dict[str, Any]) -> None:
     if sampler == "botorch":
         imported.notes.append("botorch became gp, Optuna's own Gaussian process.")
     imported.put("optimization", "sampler", "gp" if sampler == "botorch" else sampler)
-    imported.put("optimization", "trials", optimization.pop("n_trials", None) or 100)
+    imported.put("optimization", "trials", optimization.pop("n_trials", None) or _TRIALS)
     objectives = [_objective(imported, each) for each in _objectives(imported, optimization)]
     imported.put("optimization", "objectives", objectives)
     if (at_once := optimization.pop("max_concurrent", None)) not in (None, 1):
@@ -151,15 +156,14 @@ def _objectives(imported: Imported, optimization: dict[str, Any]) -> list[Any]:
         return several
     if isinstance(one, list):
         return _PRESETS["balanced"]
-    return [one if isinstance(one, dict) else _LATENCY if one == "minimize" else _TOKENS]
+    return [one if isinstance(one, dict) else _LATENCY if one == "minimize" else _THROUGHPUT]
 
 
 def _objective(imported: Imported, written: object) -> dict[str, Any]:
     if not isinstance(written, dict) or "metric" not in written:
         raise Problem("each objective needs a `metric`.", "objectives")
-    metric = (
-        "end_to_end_latency_ms" if written["metric"] == "request_latency" else written["metric"]
-    )
+    if (metric := written["metric"]) == "request_latency":
+        metric = "end_to_end_latency_ms"
     percentile = written.get("percentile") or "median"
     objective = {"metric": metric, "direction": written.get("direction")}
     if metric not in THROUGHPUTS:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from optiserve.flags.names import is_switch
+from optiserve.formats.deployment import Deployment, Export
+from optiserve.formats.docker import on_host, read_run
 from optiserve.formats.imported import Imported
 from optiserve.records.errors import Problem
 
@@ -17,46 +19,46 @@ COMMAND = re.compile(
 
 MAX_SCRIPT_CHARACTERS = 100_000
 MAX_SHELLS = 8
-"""Levels of `sh -c` around the command."""
+"""Limits on a script's length and on its levels of `sh -c`, which bound the time to read it."""
 
 _REFERENCE = re.compile(r"\$([A-Z_][A-Z0-9_]*)|\$\{(\w+)\}")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-_CONTAINER_SWITCHES = re.compile(
-    r"-[ditPq]+|--(rm|detach|interactive|tty|privileged|init|read-only|publish-all|quiet|replace"
-    r"|oom-kill-disable|no-healthcheck|sig-proxy)"
-)
 _TYPOGRAPHY = str.maketrans(
     {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\xa0": " "}
 )
 
 
-def import_command_line(text: str, base: Path) -> Imported:
-    if len(text) > MAX_SCRIPT_CHARACTERS:
-        raise _too_long()
+def recognizes(text: str) -> bool:
+    """Return whether `text` is a command or a script, and not YAML that mentions one."""
+    lines = [line for line in text.splitlines() if line.strip() and line.lstrip()[0] != "#"]
+    is_yaml = bool(lines) and re.match(r"""\s*(---|\{|["']?[\w.-]+["']?:(\s|$))""", lines[0])
+    return not is_yaml and bool(COMMAND.search("\n".join(lines)))
+
+
+def read(text: str, base: Path) -> Imported:
+    """Import the first command in `text` that starts vLLM, with the variables set before it."""
+    _check_length([text], {})
     imported = Imported("a command line")
     variables: dict[str, str] = {}
     for words in _commands(text):
-        if words[0] == "export":
-            words = words[1:]
-        start = next((i for i in range(len(words)) if _begins(words[i : i + 3])), len(words))
+        start = next((i for i in range(len(words)) if _starts_server(words[i : i + 3])), len(words))
         variables |= {m[1]: m[2] for word in words[:start] if (m := _ASSIGNMENT.fullmatch(word))}
-        if _expanded_length(words[start:], variables) > MAX_SCRIPT_CHARACTERS:
-            raise _too_long()
+        _check_length(words[start:], variables)
         if words := [_expand(word, variables) for word in words[start:]]:
             break
     else:
         raise Problem("holds no `vllm serve` or `docker run` command.")
     mounts: dict[str, str] = {}
     if Path(words[0]).name in ("docker", "podman", "nerdctl"):
-        words, variables, mounts = _container(imported, words[words.index("run") + 1 :], variables)
+        words, variables, mounts = read_run(imported, words[words.index("run") + 1 :], variables)
     flags = _flags(imported, _arguments(words))
-    imported.add_flags({name: _on_host(value, mounts) for name, value in flags.items()}, base)
+    imported.add_flags({name: on_host(value, mounts) for name, value in flags.items()}, base)
     imported.add_variables(variables)
     return imported
 
 
 def _commands(text: str) -> list[list[str]]:
-    """The words of each command, up to a redirection. Nothing is run or substituted."""
+    """Return each command's words, up to a redirection. Nothing is run or substituted."""
     text = re.sub(r"[\\`^][ \t]*\n", " ", text.translate(_TYPOGRAPHY))
     text = re.sub(r"(?<=\s)[\u2013\u2014](?=\w)", "--", text)
     text = "\n".join(line for line in text.split("\n") if line.strip())
@@ -74,7 +76,7 @@ def _commands(text: str) -> list[list[str]]:
         raise Problem("has a quote that is not closed. Paste the whole command.") from None
 
 
-def _begins(words: list[str]) -> bool:
+def _starts_server(words: list[str]) -> bool:
     return bool(COMMAND.match(" ".join([Path(words[0]).name, *words[1:3]])))
 
 
@@ -85,55 +87,17 @@ def _expand(word: str, variables: dict[str, str]) -> str:
     )
 
 
-def _expanded_length(words: list[str], variables: dict[str, str]) -> int:
+def _check_length(words: list[str], variables: dict[str, str]) -> None:
+    """Refuse words that would be too long once expanded, without expanding them."""
     names = (found[1] or found[2] for word in words for found in _REFERENCE.finditer(word))
-    return sum(map(len, words)) + sum(len(variables.get(name, "")) for name in names)
-
-
-def _too_long() -> Problem:
-    limit = f"the limit of {MAX_SCRIPT_CHARACTERS:,} characters for a script"
-    return Problem(f"is over {limit}, with its variables filled in. Give the command alone.")
-
-
-def _container(
-    imported: Imported, words: list[str], outside: dict[str, str]
-) -> tuple[list[str], dict[str, str], dict[str, str]]:
-    """The command in the container, its variables, and host folders by their mount points."""
-    variables: dict[str, str] = {}
-    mounts, dropped = {}, []
-    rest = iter(words)
-    for word in rest:
-        if not word.startswith("-"):
-            imported.notes.append(
-                f"Trials run the vllm on PATH, not the image {word}. To use the image, name a "
-                "wrapper in execution.vllm_command."
-            )
-            break
-        option, equals, value = word.partition("=")
-        if not equals and not _CONTAINER_SWITCHES.fullmatch(option):
-            value = next(rest, "")
-        if option in ("-e", "--env"):
-            name, given, content = value.partition("=")
-            variables |= {name: content if given else outside.get(name, f"${{{name}}}")}
-        elif option in ("-v", "--volume") and ":" in value:
-            mounts[value.split(":")[1]] = value.split(":")[0]
-        elif option == "--mount":
-            fields = dict(pair.partition("=")[::2] for pair in value.split(","))
-            target = fields.get("target") or fields.get("dst") or fields.get("destination", "")
-            mounts[target] = fields.get("source") or fields.get("src", "")
-        elif option == "--gpus" and (devices := re.search(r"device=([\w,-]+)", value)):
-            variables["CUDA_VISIBLE_DEVICES"] = devices[1]
-        else:
-            dropped.append(option)
-    if dropped:
-        imported.lost.append(f"{', '.join(dict.fromkeys(dropped))}: options of the container.")
-    # A variable that is only handed through reaches the trials' servers anyway.
-    own = {name: _on_host(v, mounts) for name, v in variables.items() if v != f"${{{name}}}"}
-    return list(rest), own, mounts
+    added = sum(len(variables.get(name, "")) for name in names)
+    if sum(map(len, words)) + added > MAX_SCRIPT_CHARACTERS:
+        limit = f"the limit of {MAX_SCRIPT_CHARACTERS:,} characters for a script"
+        raise Problem(f"is over {limit}, with its variables filled in. Give the command alone.")
 
 
 def _arguments(words: list[str], shells: int = 0) -> list[str]:
-    """What follows the program, which in vLLM's own image is the entry point and not written."""
+    """Return the words after `vllm serve`, or all of them: vLLM's own image implies the program."""
     for index, word in enumerate(words):
         if word == "serve" or word.startswith("vllm.entrypoints.openai"):
             return words[index + 1 :]
@@ -177,7 +141,7 @@ def _flags(imported: Imported, words: list[str]) -> dict[str, Any]:
 
 
 def _typed(word: str) -> Any:
-    """A number or JSON as such, unless that would change how it is spelt."""
+    """Parse a JSON object, or a number that would be spelt the same again. Other words stay."""
     with contextlib.suppress(ValueError, RecursionError):
         value = json.loads(word)
         if isinstance(value, dict) or (type(value) in (int, float) and str(value) == word):
@@ -185,14 +149,5 @@ def _typed(word: str) -> Any:
     return word
 
 
-def _on_host(value: Any, mounts: dict[str, str]) -> Any:
-    """A path inside the container as the host sees it."""
-    if isinstance(value, list):
-        return [_on_host(item, mounts) for item in value]
-    if isinstance(value, str):
-        name, equals, path = value.rpartition("=")
-        for target in sorted(filter(None, mounts), key=len, reverse=True):
-            if Path(path).is_relative_to(target):
-                host = re.sub(r"^(\$\(pwd\)|\$\{PWD\})", ".", mounts[target])
-                return f"{name}{equals}{Path(host, Path(path).relative_to(target))}"
-    return value
+def write(deployment: Deployment) -> Export:
+    return Export(deployment.shell_line(deployment.arguments) + "\n")
