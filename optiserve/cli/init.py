@@ -17,10 +17,7 @@ def init(
         Path | None, typer.Argument(help="Where to write the study. Default: standard output.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="A Hub id or a folder.")] = None,
-    source: Annotated[
-        str | None,
-        typer.Option("--from", metavar="FILE", help=_FROM_HELP),
-    ] = None,
+    source: Annotated[str | None, typer.Option("--from", metavar="FILE", help=_FROM_HELP)] = None,
     gpu: Annotated[
         str | None, typer.Option(help="Plan for this card, not for this machine's.")
     ] = None,

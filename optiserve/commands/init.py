@@ -1,11 +1,12 @@
 """A first study file: the planner's settings and space for a model, or another tool's file."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from optiserve.config.commented import commented_study
+from optiserve.config.defaults import AUTO_TRIALS
 from optiserve.config.document import read_document
 from optiserve.config.draft import existing
 from optiserve.engines.vllm.installed import InstalledVllm, find_vllm
@@ -36,11 +37,20 @@ _ON_CPU = (
     Suggestion("dtype", "float32", "few CPUs compute bfloat16 natively; remove it if yours does"),
     Suggestion("enforce-eager", True, "compiling takes a CPU minutes for every launch"),
 )
+_GPU_TOKENS, _GPU_SLO = (1024, 256), {"ttft": "500ms", "tpot": "50ms"}
+_CPU_TOKENS, _CPU_SLO = (128, 32), {"ttft": "10s", "tpot": "1s"}
+"""First guesses at a prompt's and a reply's length and at the SLO, for the user to replace."""
+_CPU_LOAD = {"requests": 16, "load": {"concurrency": 4}}
+_CPU_TRIALS = 6
+"""A CPU serves about a request a second, so its study is small and searches for no capacity."""
 _LARGEST_NODE = 8
+"""The most GPUs that a model is split over when their number is unknown."""
 
 
 @dataclass(frozen=True)
 class InitOptions:
+    """The options of `optiserve init` that shape the study."""
+
     model: str | None = None
     gpu: str | None = None
     gpus: int | None = None
@@ -48,15 +58,15 @@ class InitOptions:
     output_tokens: int | None = None
 
 
-@dataclass
-class Starter:
-    text: str = ""
-    remarks: list[str] = field(default_factory=list)
+@dataclass(frozen=True)
+class StarterStudy:
+    text: str
+    remarks: list[str]
     """What the user should know. All of it also stands at the top of `text`."""
 
 
-def starter_study(options: InitOptions, imported: Imported | None = None) -> Starter:
-    """Imported settings stay as they are: the planner adds to them only if a card is named."""
+def starter_study(options: InitOptions, imported: Imported | None = None) -> StarterStudy:
+    """Return a commented study. The planner adds to imported settings only if a card is named."""
     data = imported.data if imported else {}
     server = data["server"] = {"model": None, **data.get("server", {})}
     if options.model is not None:
@@ -70,7 +80,7 @@ def starter_study(options: InitOptions, imported: Imported | None = None) -> Sta
     if imported is None or options.gpu is not None:
         heading += _plan(data, options, comments, remarks)
     else:
-        _traffic(data, options, server.get("max-model-len"), on_cpu=False)
+        _add_traffic(data, options, server.get("max-model-len"), on_cpu=False)
     if not data.get("tune") and not data.get("tune_env"):
         data["tune"] = "auto"
     try:
@@ -81,30 +91,29 @@ def starter_study(options: InitOptions, imported: Imported | None = None) -> Sta
         remarks += [f"Edit before running: {line}" for line in str(error).splitlines()]
     usage = "Check it with `optiserve validate FILE`, and run it with `optiserve study FILE`."
     top = [heading, usage, *(f"- {remark}" for remark in remarks)]
-    return Starter(commented_study(data, comments, top), remarks)
+    return StarterStudy(commented_study(data, comments, top), remarks)
 
 
-def _traffic(data: dict[str, Any], options: InitOptions, context: object, on_cpu: bool) -> None:
-    """A workload and an SLO to begin with, unless the source had its own benchmark."""
+def _add_traffic(data: dict[str, Any], options: InitOptions, context: object, on_cpu: bool) -> None:
+    """Add a workload and an SLO to begin with, unless the source had its own benchmark."""
     if "benchmark" in data:
         return
-    prompt, output = (128, 32) if on_cpu else (1024, 256)
+    prompt, output = _CPU_TOKENS if on_cpu else _GPU_TOKENS
     if isinstance(context, int) and 0 < context < prompt + output:
         prompt, output = max(1, context // 2), max(1, context // 4)
     sizes = {
         "prompt_tokens": options.prompt_tokens or prompt,
         "output_tokens": options.output_tokens or output,
     }
-    # A CPU serves about a request a second, and a search for its capacity takes hundreds.
-    load = {"requests": 16, "load": {"concurrency": 4}} if on_cpu else {"load": "capacity"}
+    load = _CPU_LOAD if on_cpu else {"load": "capacity"}
     data["workload"] = {**sizes, **load, **data.get("workload", {})}
-    data["slo"] = {"ttft": "10s", "tpot": "1s"} if on_cpu else {"ttft": "500ms", "tpot": "50ms"}
+    data["slo"] = _CPU_SLO if on_cpu else _GPU_SLO
 
 
 def _plan(
     data: dict[str, Any], options: InitOptions, comments: dict[str, str], remarks: list[str]
 ) -> str:
-    """Add the planner's settings and space to `data`. Returns what they were planned for."""
+    """Add the planner's settings and space to `data`, and return what they were planned for."""
     server = data["server"]
     card = None if options.gpu is None else find_card(options.gpu)
     installed = _installed(server)
@@ -121,22 +130,21 @@ def _plan(
         planner = Planner(read_model(str(server.get("model")), server), hardware, version)
     except UnknownModel as error:
         remarks.append(" ".join(str(error).splitlines()))
-        _traffic(data, options, server.get("max-model-len"), on_cpu)
+        _add_traffic(data, options, server.get("max-model-len"), on_cpu)
         return ""
     remarks += planner.shape.notes
     help = installed.help if installed else None
-    for each in _suggestions(
-        planner, server, options.gpus or hardware.count or _LARGEST_NODE, help
-    ):
+    available = options.gpus or hardware.count
+    for each in _suggestions(planner, server, available or _LARGEST_NODE, help):
         server[each.flag], comments[f"server.{each.flag}"] = each.value, each.reason
-    _traffic(data, options, planner.args(server).max_model_len, on_cpu)
+    _add_traffic(data, options, planner.args(server).max_model_len, on_cpu)
     if not hardware.known:
         remarks.append("No GPU was found here. With --gpu NAME, the space is proposed at once.")
         return ""
     if (plan := planner.fit(server)).fits is False:
         remarks.append(f"The baseline is not expected to start: {plan.reason}")
     if not data.get("tune"):
-        gpus = max(options.gpus or hardware.count or 1, gpus_needed(server))
+        gpus = max(available or 1, gpus_needed(server))
         space = propose_space(parse_config({**data, "tune": "auto"}), planner, gpus, help)
         data["tune"] = {}
         for name, dimension in space.items():
@@ -144,11 +152,14 @@ def _plan(
             comments[f"tune.{name}"] = entry.pop("reason", "")
             data["tune"][name] = entry
         comments["tune"] = "What the search may change. Remove what you would not deploy."
-        data.setdefault("optimization", {}).setdefault("trials", 6 if on_cpu else 30)
+        data.setdefault("optimization", {}).setdefault(
+            "trials", _CPU_TRIALS if on_cpu else AUTO_TRIALS
+        )
     return f" Planned for {hardware}" + (f" under vLLM {version}." if version else ".")
 
 
 def _installed(server: dict[str, Any]) -> InstalledVllm | None:
+    """Return the vLLM that a study with no `execution` section would run."""
     workload = {"prompt_tokens": 1, "output_tokens": 1}
     config = parse_config({"server": {"model": server.get("model")}, "workload": workload})
     return find_vllm(config, os.environ)
@@ -157,7 +168,7 @@ def _installed(server: dict[str, Any]) -> InstalledVllm | None:
 def _suggestions(
     planner: Planner, server: dict[str, Any], most: int, help: FlagHelp | None
 ) -> list[Suggestion]:
-    """The resolved settings, on the fewest GPUs that hold the model."""
+    """Return the planner's settings, on the fewest GPUs that hold the model."""
     choices = [resolve_settings(planner, server)]
     if planner.hardware.card is None and planner.hardware.known:
         choices[0] += [each for each in _ON_CPU if each.flag not in server]

@@ -15,7 +15,7 @@ _ORDER = ("experiment", "server", "env", "workload", "benchmark", "slo", "tune",
 def commented_study(
     data: Mapping[str, Any], comments: Mapping[str, str], heading: Sequence[str]
 ) -> str:
-    """YAML with `heading` at the top, and each comment above the section or `section.key`.
+    """Return YAML with `heading` at the top, and each comment above its section or `section.key`.
 
     Comments may hold users' text: none of it can leave its comment.
     """

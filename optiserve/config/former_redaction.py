@@ -1,7 +1,7 @@
 """The redaction of the first release, kept only to compute the digests that its runs stored.
 
 It hides fewer values than `secrets.py`, so nothing that it returns may be written or shown.
-Any change here stops those runs from resuming.
+Any change here stops those runs from resuming, so it shares no code with today's redaction.
 """
 
 import json
@@ -30,7 +30,7 @@ _VALUE = re.compile(r"""\[?(?:"((?:\\.|[^"\\\n])+)"|'([^'\n]+)')|([^\s"'&,;)\[][
 
 
 def formerly_redacted(data: dict[str, Any], variables: Mapping[str, str]) -> dict[str, Any]:
-    """A study's data as that release hid it. `variables` are what `${VAR}` brought in."""
+    """Return a study's data as that release hid it. `variables` are what `${VAR}` brought in."""
     imported = (value for name, value in variables.items() if _is_secret(name))
     known = _pattern(filter(_is_distinctive, {*_secrets_in(data), *imported}))
     redacted: dict[str, Any] = _data(data, known)

@@ -74,8 +74,10 @@ _PAIR_CUES = (
     rf"--[\w-]*(?:{CERTAIN_CUE}|{LIKELY_CUE}) +[^\s<-]",
 )
 """Each pair of a name and a secret that `spans` finds matches one of these."""
-_SCREENED_START = 16
-"""So many characters of a known secret are screened for, which keeps the automaton small."""
+_PREFIX_LENGTH = 16
+"""The prefilter looks for only so much of a known secret, which keeps its automaton small."""
+_DISTINCTIVE, _DISTINCTIVE_WORD = 8, 16
+"""The least length of a distinctive secret, and of one that is all lower-case letters."""
 _ASCII_IN_RUST = {
     r"\w": "[[:word:]]",
     r"\d": "[[:digit:]]",
@@ -85,18 +87,19 @@ _ASCII_IN_RUST = {
 
 
 def is_distinctive(secret: str) -> bool:
-    """Whether text that holds it must have it from the secret, as is not so for `postgres`."""
-    return len(secret) >= 8 and not (secret.isalpha() and secret.islower() and len(secret) < 16)
+    """Return whether a secret is too unusual to occur in text by chance, unlike `postgres`."""
+    is_word = secret.isalpha() and secret.islower()
+    return len(secret) >= (_DISTINCTIVE_WORD if is_word else _DISTINCTIVE)
 
 
 def is_plain(value: str) -> bool:
-    """Whether it is a small number, a switch or a path, which a `LIKELY` name leaves readable."""
+    """Return whether it is a small number, a switch or a path, which is no `LIKELY` secret."""
     return bool(_PLAIN.fullmatch(value))
 
 
 def spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where `text` shows a credential. The spans may overlap, and come in no order."""
-    if _form_screen().stops(text):
+    """Yield where `text` shows a credential. The spans may overlap, and come in no order."""
+    if _form_prefilter().matches(text):
         for form in _COMPILED:
             yield from (found.span(1) for found in form.finditer(text))
         schemes = _SCHEME.finditer(text)
@@ -110,7 +113,7 @@ def spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _secret_after(pair: re.Match[str]) -> re.Match[str] | None:
-    """The value of `NAME=value`, `"name": "value"`, `Name: value` or `--name value`, if secret."""
+    """Match the value of `NAME=v`, `"name": "v"`, `Name: v` or `--name v`, if it is a secret."""
     name, separator = pair[1] or pair[3], pair[2] or " "
     hint = hint_of(name)
     # A lone word before a colon is prose, as in "Missing key: lm_head.weight".
@@ -134,7 +137,7 @@ def _secret_after(pair: re.Match[str]) -> re.Match[str] | None:
     return value if is_distinctive(bare) and not is_sentence and not in_json else None
 
 
-class Screen:
+class Prefilter:
     """Tells in one pass whether text may hold a credential, by its form or as one of `literals`.
 
     Python's `re` tries each alternative at each position, which takes minutes for a large log.
@@ -145,16 +148,16 @@ class Screen:
         forms = "|".join((*_FORMS, _AFTER_SCHEME, *pair_cues))
         for ours, theirs in _ASCII_IN_RUST.items():
             forms = forms.replace(ours, theirs)
-        starts = (each.encode(errors="replace").decode()[:_SCREENED_START] for each in literals)
+        starts = (each.encode(errors="replace").decode()[:_PREFIX_LENGTH] for each in literals)
         escaped = ("".join(rf"\x{{{ord(letter):x}}}" for letter in each) for each in starts)
         pattern = "(?m)" + "|".join((forms, *escaped))
         self._matcher = SchemaValidator(core_schema.str_schema(pattern=pattern))
 
-    def stops(self, text: str) -> bool:
+    def matches(self, text: str) -> bool:
         # A lone surrogate would fail the validation, and so pass for text with no match.
         return self._matcher.isinstance_python(text.encode(errors="replace"))
 
 
 @functools.cache
-def _form_screen() -> Screen:
-    return Screen(literals=(), pair_cues=())
+def _form_prefilter() -> Prefilter:
+    return Prefilter(literals=(), pair_cues=())

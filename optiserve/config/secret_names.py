@@ -66,6 +66,7 @@ LIKELY_CUE = (
 
 @functools.lru_cache(maxsize=4096)
 def hint_of(name: str) -> Hint:
+    """Return how strongly a name, in any case or spelling, marks its value as a credential."""
     words = re.sub(r"[\W_]+", "-", re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name)).strip("-").lower()
     if _NEVER.search(words):
         return Hint.NONE
@@ -81,8 +82,3 @@ def hint_of(name: str) -> Hint:
     nouns = _NOUN.finditer(words)
     harmless = all(_HARMLESS_BEFORE.search(words[: noun.start()]) for noun in nouns)
     return Hint.NONE if harmless else Hint.LIKELY
-
-
-def is_secret(name: str) -> bool:
-    """Whether a flag, variable or field of this name is taken to hold a credential."""
-    return hint_of(name) >= Hint.LIKELY

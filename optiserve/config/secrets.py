@@ -7,19 +7,24 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from optiserve.config.secret_forms import Screen, is_distinctive, is_plain, spans
-from optiserve.config.secret_names import Hint, hint_of, is_secret
+from optiserve.config.secret_forms import Prefilter, is_distinctive, is_plain, spans
+from optiserve.config.secret_names import Hint, hint_of
 from optiserve.config.study import StudyConfig
-
-__all__ = ["REDACTED", "Redactor", "is_distinctive", "is_secret", "redact_settings", "secrets_in"]
 
 REDACTED = "<redacted>"
 
 _MEDIA_TYPE = re.compile(r"(application|text)/[\w.+-]+")
+_SHORTEST_SECRET = 3
+"""A shorter secret is not looked for in text, where it would match by chance."""
+
+
+def is_secret(name: str) -> bool:
+    """Return whether a flag, variable or field of this name is taken to hold a credential."""
+    return hint_of(name) >= Hint.LIKELY
 
 
 def secrets_in(value: object, hint: Hint = Hint.NONE) -> Iterator[str]:
-    """Every credential in nested data. `hint` is what the name above it says."""
+    """Yield every credential in nested data. `hint` is what the data's own key says of it."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from secrets_in(str(key))
@@ -44,23 +49,20 @@ def _hint_under(outer: Hint, key: str) -> Hint:
 def _is_hidden_whole(value: object, hint: Hint) -> bool:
     if type(value) not in (str, int, float) or value == "":
         return False
-    if hint is Hint.CERTAIN or "PRIVATE KEY-----" in str(value):
+    text = str(value)
+    if hint is Hint.CERTAIN or "PRIVATE KEY-----" in text:
         return True
     if hint is Hint.HEADERS:
-        return any(_header_secrets(str(value)))
-    return hint is Hint.LIKELY and not is_plain(str(value)) and not _is_media_type(str(value))
+        return any(_header_secrets(text))
+    return hint is Hint.LIKELY and not is_plain(text) and not _MEDIA_TYPE.fullmatch(text)
 
 
 def _header_secrets(headers: str) -> Iterator[str]:
-    """The values in `a=1,b=2` or `A: 1` that are long enough to be credentials."""
+    """Yield the values in `a=1,b=2` or `A: 1` that are long enough to be credentials."""
     for header in re.split(r"[,;\n]", headers):
         value = re.split(r"[=:]", header, maxsplit=1)[-1].strip(" \"'{}")
-        if value != header.strip() and is_distinctive(value) and not _is_media_type(value):
+        if value != header.strip() and is_distinctive(value) and not _MEDIA_TYPE.fullmatch(value):
             yield value
-
-
-def _is_media_type(value: str) -> bool:
-    return bool(_MEDIA_TYPE.fullmatch(value))
 
 
 class Redactor:
@@ -72,33 +74,35 @@ class Redactor:
             for secret in secrets
             for spelling in (secret, unquote(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1])
             for line in spelling.split("\n")
-            if is_distinctive(line) or (line == spelling and len(line) >= 3)
+            if is_distinctive(line) or (line == spelling and len(line) >= _SHORTEST_SECRET)
         }
         # The longest go first, since a short secret may be part of a long one.
         self._known = sorted(spellings, key=lambda each: (-len(each), each))
 
     @classmethod
     def of(cls, config: StudyConfig, environ: Mapping[str, str]) -> "Redactor":
+        """Return a redactor that knows the secrets of a study and of the environment."""
         inherited = filter(is_distinctive, secrets_in(dict(environ)))
         # A tuned setting holds no secret, whatever its name says of the `reason` beside it.
         fixed = config.model_dump(exclude={"tune", "tune_env"})
         return cls({*secrets_in([fixed, config.origin.variables]), *inherited})
 
     @cached_property
-    def _screen(self) -> Screen:
-        return Screen(self._known)
+    def _prefilter(self) -> Prefilter:
+        return Prefilter(self._known)
 
     def text(self, text: str) -> str:
-        """One line or many. A block of lines comes out as its lines would, only faster."""
-        stops = self._screen.stops
-        if not stops(text):
+        """Redact one line or many. A block comes out as its lines would, only faster."""
+        matches = self._prefilter.matches
+        if not matches(text):
             return text
         text = self._without_known(text)
-        if not stops(text):
+        if not matches(text):
             return text
-        return "\n".join(_without_forms(line) if stops(line) else line for line in text.split("\n"))
+        return "\n".join(_without_forms(row) if matches(row) else row for row in text.split("\n"))
 
     def argv(self, words: Sequence[str]) -> list[str]:
+        """Redact a command, in which a flag's name can mark the words after it as secret."""
         shown, hint = [], Hint.NONE
         for word in words:
             if word.startswith("-"):
@@ -111,7 +115,7 @@ class Redactor:
         return shown
 
     def data(self, value: Any, hint: Hint = Hint.NONE) -> Any:
-        """A copy of nested data. `hint` is what the name above it says."""
+        """Return a redacted copy of nested data. `hint` is what its own key says of it."""
         if isinstance(value, Mapping):
             return {
                 self._value(key): self.data(item, _hint_under(hint, key))
@@ -124,7 +128,7 @@ class Redactor:
         return self._value(value) if isinstance(value, str) else value
 
     def _value(self, text: str) -> str:
-        """As `text`, for a value too short to repay the building of a screen."""
+        """Redact a short value, for which building the prefilter would not pay."""
         return _without_forms(self._without_known(text))
 
     def _without_known(self, text: str) -> str:
@@ -148,6 +152,6 @@ def _without_forms(text: str) -> str:
 
 
 def redact_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags or variables, with their secrets replaced at any depth."""
+    """Return flags or variables with their secrets replaced, at any depth."""
     redacted: dict[str, Any] = Redactor().data(settings)
     return redacted

@@ -25,7 +25,7 @@ def resolve_settings(draft: Draft) -> None:
 
 
 def _names(draft: Draft, written: dict[str, Any], place: str) -> Iterator[tuple[str, str, bool]]:
-    """Each key, its long name, and whether the key negates it."""
+    """Yield each key, its flag's long name, and whether the key negates that flag."""
     seen: dict[str, str] = {}
     for key in written:
         with inside(place, key):
@@ -40,14 +40,14 @@ def _fixed(draft: Draft, written: dict[str, Any], place: str) -> dict[str, Any]:
     settings = {}
     for key, name, negated in _names(draft, written, place):
         with inside(place, key):
-            settings[name] = flag_value(name, _at_home(written[key]), negated)
+            settings[name] = flag_value(name, _expand_home(written[key]), negated)
     return settings
 
 
-def _at_home(value: Any) -> Any:
+def _expand_home(value: Any) -> Any:
     """Expand `~/` as a shell would have, also in the `name=~/path` of a LoRA module."""
     if isinstance(value, list):
-        return [_at_home(item) for item in value]
+        return [_expand_home(item) for item in value]
     if isinstance(value, str):
         return re.sub(r"^([\w.-]+=)?~(?=/)", lambda at: f"{at[1] or ''}{Path.home()}", value)
     return value
@@ -67,7 +67,7 @@ def _server(draft: Draft) -> None:
 
 
 def _native_config(draft: Draft, path: Path) -> dict[str, Any]:
-    """vLLM's own file is merged here, so that the planner and the exports see all of it."""
+    """Read the file of `vllm serve --config`, so that the planner and exports see its flags."""
     document = read_document(read_text(path), str(path), None)
     try:
         settings = _fixed(draft, document.data, "config")
@@ -118,7 +118,7 @@ def _tune(draft: Draft) -> None:
             entry = draft.data["tune"][name] = _entry(written[key])
             if isinstance(values := entry.get("values"), list):
                 with inside(*["values"] * isinstance(written[key], dict)):
-                    entry["values"] = [flag_value(name, _at_home(v), negated) for v in values]
+                    entry["values"] = [flag_value(name, _expand_home(v), negated) for v in values]
             for bound in entry.keys() & {"min", "max", "step"}:
                 with inside(bound):
                     entry[bound] = flag_value(name, entry[bound], negated)
@@ -160,4 +160,4 @@ def _variable(draft: Draft, place: str, name: str, value: object) -> object:
         message = f"{name} is sent as {value}. Quote the value to send it as it is written."
         draft.notice(f"{place}.{name}", message)
         return str(value)
-    return _at_home(value)
+    return _expand_home(value)

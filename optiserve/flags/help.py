@@ -5,9 +5,14 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
+_SIMILARITY = 0.4
+"""The least likeness, on difflib's scale of 0 to 1, at which a flag is suggested."""
+
 
 @dataclass(frozen=True)
 class Flag:
+    """One option of `vllm serve`, as its help describes it."""
+
     name: str
     takes: Literal["nothing", "optional", "one", "many"]
     negative: bool
@@ -16,13 +21,13 @@ class Flag:
     inverse: str | None = None
     """`disable-x` for `enable-x` or the other way round, if the help lists that beside it."""
     default: str | None = None
-    """As the help prints it, if that is a single word or number, or empty."""
+    """The default as the help prints it, if that is one word, one number or empty."""
 
 
 @dataclass(frozen=True)
 class FlagHelp:
     flags: dict[str, Flag]
-    """By every spelling that the help lists, without leading dashes, but for the negations."""
+    """The flags by each spelling that the help lists, without dashes. Negations are left out."""
 
     @classmethod
     def parse(cls, help_text: str) -> "FlagHelp":
@@ -51,7 +56,7 @@ class FlagHelp:
         return cls(flags)
 
     def with_inverses_apart(self) -> "FlagHelp":
-        """A stored help as it is read today. Format 1 at first kept an inverse as an alias."""
+        """Return a stored help in today's form. Early runs stored an inverse as an alias."""
         paired = {
             flag: replace(flag, negative=True, inverse=spelling)
             for spelling, flag in self.flags.items()
@@ -61,24 +66,25 @@ class FlagHelp:
         return FlagHelp({spelling: paired.get(flag, flag) for spelling, flag in kept.items()})
 
     def find(self, name: str) -> Flag | None:
-        """The flag that `name` spells, or that it alone is the beginning of."""
+        """Return the flag that `name` spells in full, or abbreviates without ambiguity."""
         if name in self.flags or self.opposite(name):
             return self.flags.get(name)
         longer = {flag for spelling, flag in self.flags.items() if spelling.startswith(name)}
         return longer.pop() if len(longer) == 1 else None
 
     def opposite(self, name: str) -> Flag | None:
-        """The switch that `name` is the inverse of."""
+        """Return the switch that `name` is the inverse of, if there is one."""
         flag = self.flags.get(inverse_name(name) or "")
         return flag if flag and flag.takes == "nothing" else None
 
     def nearest(self, name: str) -> str | None:
+        """Return the flag to suggest for a misspelt `name`."""
         names = {each for flag in self.flags.values() for each in (flag.name, flag.inverse) if each}
-        return next(iter(difflib.get_close_matches(name, names, n=1, cutoff=0.4)), None)
+        return next(iter(difflib.get_close_matches(name, names, n=1, cutoff=_SIMILARITY)), None)
 
 
 def inverse_name(name: str) -> str | None:
-    """`enable-x` for `disable-x`, and the other way round."""
+    """Return `enable-x` for `disable-x` and the other way round, or None for any other name."""
     verb, _, feature = name.partition("-")
     other = {"enable": "disable", "disable": "enable"}.get(verb)
     return other and f"{other}-{feature}"

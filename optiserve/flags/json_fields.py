@@ -21,7 +21,7 @@ def put_field(document: dict[str, FlagValue], path: str, value: FlagValue) -> No
         before = document.get(leaf)
         document[leaf] = [*(before if isinstance(before, list) else []), *items]
     else:
-        document[leaf] = _read(value) if isinstance(value, str) else copy.deepcopy(value)
+        document[leaf] = _read(value)
 
 
 def merge_dotted(settings: Settings) -> dict[str, FlagValue]:
@@ -35,8 +35,7 @@ def merge_dotted(settings: Settings) -> dict[str, FlagValue]:
         if settings[name] is None:
             continue
         flag, _, path = name.partition(".")
-        whole = merged.get(flag) or {}
-        document = _read(whole) if isinstance(whole, str) else copy.deepcopy(whole)
+        document = _read(merged.get(flag) or {})
         if not isinstance(document, dict):
             raise InputError(f"{name} sets a field of {flag}, whose value is not a JSON object.")
         put_field(document, path, settings[name])
@@ -44,22 +43,23 @@ def merge_dotted(settings: Settings) -> dict[str, FlagValue]:
     return merged
 
 
-def _read(text: str) -> FlagValue:
-    try:
-        value: FlagValue = json.loads(text)
-    except (ValueError, RecursionError):
-        found = read_number(text)
-        return found if isinstance(found, int) else text
-    return value
-
-
 def json_flag(settings: Settings, flag: str) -> dict[str, FlagValue]:
-    """A structured flag, given as a mapping, as JSON text or as dotted keys. Empty if unset."""
+    """Return the fields of one JSON flag, or no fields if it is unset or malformed.
+
+    Unlike `merge_dotted`, it never raises, and dotted keys replace the whole JSON and stay flat.
+    """
     dotted = {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{flag}.")}
-    value = dotted or settings.get(flag)
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return {}
+    value = _read(dotted or settings.get(flag))
     return value if isinstance(value, dict) else {}
+
+
+def _read(value: FlagValue) -> FlagValue:
+    """Return a copy of `value`, with text parsed if it is JSON or a count such as `8k`."""
+    if not isinstance(value, str):
+        return copy.deepcopy(value)
+    try:
+        parsed: FlagValue = json.loads(value)
+    except (ValueError, RecursionError):
+        found = read_number(value)
+        return found if isinstance(found, int) else value
+    return parsed

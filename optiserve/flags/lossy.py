@@ -1,4 +1,4 @@
-"""Which changes of settings can change what the model says."""
+"""The changes of settings that can alter the model's output, and so need a check of quality."""
 
 from optiserve.flags.equality import changed
 from optiserve.flags.json_fields import json_flag
@@ -75,7 +75,7 @@ _DRAFTING_KEYS = {
 
 
 def lossy_changes(before: Settings, after: Settings) -> list[str]:
-    """The flags that differ and are not known to leave the output alone, in order of name."""
+    """Return the flags that differ and are not known to leave the output alone, sorted."""
     differing = changed(_without_auto(before), _without_auto(after))
     return [flag for flag in differing if not _lossless(flag, before, after)]
 
@@ -92,6 +92,6 @@ def _lossless(flag: str, before: Settings, after: Settings) -> bool:
 
 
 def _verifies_exactly(settings: Settings) -> bool:
-    """Standard rejection sampling keeps the distribution; another key might relax it."""
+    """Return whether speculation keeps the model's distribution. An unknown key might relax it."""
     config = json_flag(settings, _SPECULATION)
     return config.get("method", "draft_model") in _EXACT_METHODS and set(config) <= _DRAFTING_KEYS

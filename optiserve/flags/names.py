@@ -41,7 +41,7 @@ _ON_OFF = _TRUTH | {"on": True, "yes": True, "1": True, "off": False, "no": Fals
 
 
 def long_name(written: str) -> tuple[str, bool]:
-    """The dashed long name, and whether `written` is its negation, as `no-enforce-eager` is.
+    """Return the dashed long name, and whether `written` negates it, as `no-enforce-eager` does.
 
     Underscores after a dot belong to a JSON field's name and are kept.
     """
@@ -61,12 +61,12 @@ def long_name(written: str) -> tuple[str, bool]:
 
 
 def is_switch(name: str) -> bool:
-    """Whether the name alone shows that the flag takes no value."""
+    """Return whether the name alone shows that the flag takes no value."""
     return bool(_SWITCHES.fullmatch(name))
 
 
 def flag_value(name: str, value: FlagValue, negated: bool = False) -> FlagValue:
-    """`value` in the type that the flag's name implies: `"2"` GPUs are 2 and `8k` tokens 8000."""
+    """Return `value` in the type that the flag's name implies: `8k` tokens become 8000."""
     if isinstance(value, float) and not math.isfinite(value):
         raise Problem(f"{value} is not a finite number.")
     if isinstance(value, str | int) and "." not in name:

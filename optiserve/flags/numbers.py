@@ -5,12 +5,14 @@ import re
 from decimal import Decimal
 
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
+_LONGEST_NUMBER = 40
+"""Longer text is taken for no number, which bounds the cost of the arithmetic."""
 
 
 def read_number(text: str) -> int | float | None:
-    """`8192`, `1e-3`, or with vLLM's suffixes `8k` (8,000) and `8K` (8,192). None if it is not."""
+    """Parse `8192`, `1e-3`, `8k` (8,000) or `8K` (8,192). Return None for any other text."""
     match = re.fullmatch(rf"({NUMBER})([kmgtKMGT]?)", text.strip())
-    if match is None or len(text) > 40:
+    if match is None or len(text) > _LONGEST_NUMBER:
         return None
     digits, suffix = match.groups()
     value = Decimal(digits)

@@ -17,33 +17,33 @@ _NAMED_DISABLE = {
     "disable-uvicorn-access-log",
 }
 _RETIRED = "disable-log-requests"
-"""Once a flag with no negative form. Unless the help lists it, false only leaves it out."""
-# What the help does not say.
+"""This was a flag with no negative form. Unless the help lists it, false only leaves it out."""
+# The help does not say that these take a list as JSON, or as the flag repeated.
 _JSON_LISTS = {"allowed-origins", "allowed-methods", "allowed-headers"}
 _ACCUMULATING = {"middleware"}
 
 
 def render_flags(settings: Settings, help: FlagHelp | None = None) -> list[str]:
-    """The flags in order of name. `false` turns a feature off, and `None` leaves the flag out."""
+    """Return the flags' words, sorted by name. False turns a feature off, and None omits it."""
     words = []
     for name, value in sorted(merge_dotted(settings).items()):
-        flag = help.find(name) if help else None
+        full_name = flag.name if help and (flag := help.find(name)) else name
         if isinstance(value, bool):
-            words += _switch(name, value, help) if help else _switch_unaided(name, value)
+            words += _switch(name, value, help) if help else _switch_without_help(name, value)
         elif isinstance(value, list):
-            words += _items(flag.name if flag else name, value)
+            words += _items(full_name, value)
         elif value is not None:
-            words += _valued(flag.name if flag else name, _word(value))
+            words += _valued(full_name, _word(value))
     return words
 
 
 def serve_command(model: str, settings: Settings, help: FlagHelp | None = None) -> list[str]:
-    """What follows the program's name."""
+    """Return the words that follow `vllm` on the command line that starts a server."""
     return ["serve", model, *render_flags(settings, help)]
 
 
 def meaning(name: str, value: FlagValue, help: FlagHelp) -> tuple[Flag, FlagValue] | None:
-    """The flag that a setting stands for and the value that it must have. None: it asks nothing."""
+    """Return the flag and value that a setting stands for, or None if it sets no known flag."""
     if flag := help.find(name):
         return None if value is None else (flag, _choice(flag, value))
     flag = help.opposite(name)
@@ -55,7 +55,7 @@ def meaning(name: str, value: FlagValue, help: FlagHelp) -> tuple[Flag, FlagValu
 
 
 def _choice(flag: Flag, value: FlagValue) -> FlagValue:
-    """YAML reads a bare `off` as false, even where it is one of the flag's own choices."""
+    """Turn a boolean back into the flag's choice, such as `off`, that YAML read it from."""
     if not isinstance(value, bool):
         return value
     spellings = ("on", "true", "yes") if value else ("off", "false", "no")
@@ -72,11 +72,11 @@ def _switch(name: str, on: bool, help: FlagHelp) -> list[str]:
     return [f"--{flag.name}"] if value else [f"--no-{flag.name}"] * flag.negative
 
 
-def _switch_unaided(name: str, on: bool) -> list[str]:
-    """vLLM takes `--no-` only before a flag's own name, and not before its inverse."""
+def _switch_without_help(name: str, on: bool) -> list[str]:
+    """Spell a switch by rule. vLLM takes `--no-` before a flag's own name, never its inverse."""
     inverse = inverse_name(name)
     if inverse in _NAMED_DISABLE and inverse:
-        return _switch_unaided(inverse, not on)
+        return _switch_without_help(inverse, not on)
     if on or name in (*_NO_NEGATIVE, _RETIRED):
         return [f"--{name}"] * on
     is_inverse = name.startswith("disable-") and name not in _NAMED_DISABLE
@@ -119,10 +119,9 @@ def refusal(name: str, value: FlagValue, help: FlagHelp) -> str | None:
     items = value if isinstance(value, list) else [value]
     if len(items) > 1 and flag.takes != "many" and name not in _JSON_LISTS | _ACCUMULATING:
         return f"--{flag.name} takes one value, not a list. To try each of them, move it to `tune`."
-    for item in items if flag.choices and not flag.name.endswith(("-parser", "-traces")) else []:
-        # Some flags fold case and dashes before they compare.
-        if str(item).lower().replace("-", "_") not in {
-            c.lower().replace("-", "_") for c in flag.choices
-        }:
+    # Some flags fold case and dashes before they compare.
+    choices = {choice.lower().replace("-", "_") for choice in flag.choices}
+    for item in items if choices and not flag.name.endswith(("-parser", "-traces")) else []:
+        if str(item).lower().replace("-", "_") not in choices:
             return f"--{flag.name} cannot be {item}. {suggestion(str(item), flag.choices)}"
     return None

@@ -8,13 +8,13 @@ from optiserve.records.errors import InputError
 Version: TypeAlias = tuple[int, int]
 
 LEAN_SAMPLER: Version = (0, 17)
-"""The sampler stops sorting the whole vocabulary; `performance-mode` and `language-model-only`."""
+"""The sampler stops sorting all tokens. `performance-mode` and `language-model-only` appear."""
 GRAPHS_COUNTED: Version = (0, 20)
 """CUDA graphs come out of the memory fraction, whose default rises from 0.90 to 0.92."""
 TOKENS_BY_REQUEST: Version = (0, 21)
 """The logged KV tokens become concurrency times context, which matters for hybrid models."""
 RUNNER_V2: Version = (0, 25)
-"""The second model runner, whose profiling run samples without penalties or filters."""
+"""The second model runner arrives. Its profiling run samples without penalties or filters."""
 LARGE_CARD_BUDGET: Version = (0, 28)
 """Cards of 160 GiB and more get their own default token budget."""
 NAMED_FP8: Version = (0, 32)
@@ -26,10 +26,11 @@ ONLY_RUNNER_V2: Version = (0, 34)
 BLACKWELL_PREFILL_GRAPHS: Version = (0, 34)
 """Blackwell captures CUDA graphs for prompts, apart from those for decoding."""
 NEWEST: Version = (0, 35)
+"""The release that is assumed when none is installed or named."""
 
 
 def parse_version(text: str | None) -> Version:
-    """`0.32.0+cpu` is (0, 32). No version, or an untagged build's `0.1.dev…`, is the newest."""
+    """Return (0, 32) for `0.32.0+cpu`, and `NEWEST` for None or an untagged build's `0.1.dev`."""
     if text is None:
         return NEWEST
     match = re.match(r"v?(\d+)\.(\d+)", text.strip())

@@ -150,4 +150,4 @@ def _typed(word: str) -> Any:
 
 
 def write(deployment: Deployment) -> Export:
-    return Export(deployment.shell_line(deployment.arguments) + "\n")
+    return Export(deployment.shell_line(deployment.arguments) + "\n", notices=[])

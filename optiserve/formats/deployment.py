@@ -8,7 +8,7 @@ import itertools
 import re
 import shlex
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -40,7 +40,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 @dataclass(frozen=True)
 class Export:
     text: str
-    notices: list[str] = field(default_factory=list)
+    notices: list[str]
     """What the user must still do or check. The command prints them on standard error."""
 
 

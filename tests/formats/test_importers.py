@@ -4,6 +4,7 @@ import pytest
 
 from optiserve.commands.init import InitOptions, starter_study
 from optiserve.formats.detect import import_text
+from optiserve.formats.registry import FORMATS
 from optiserve.records.errors import InputError
 from optiserve.study.loading import load_config
 
@@ -213,3 +214,23 @@ def test_a_containers_paths_and_devices_become_the_hosts(convert, tmp_path):
 def test_what_cannot_be_converted_says_why(tmp_path, text, words):
     with pytest.raises(InputError, match=words):
         import_text(text, "source", tmp_path)
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+def test_a_format_defines_what_the_registry_says_it_does(form):
+    module = form.module()
+    assert hasattr(module, "write") == form.writes
+    assert not form.reads or (callable(module.recognizes) and callable(module.read))
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("{kind: ModelDeployment, handler: {}}", "Foundry"),
+        ("{handler: {}, benchmark: {}}", "TorchServe"),
+        ("{benchmark: {}, kind: other}", "auto-tuning-vllm"),
+        ("{model: org/model}", "vLLM config"),
+    ],
+)
+def test_the_most_specific_format_takes_a_file(tmp_path, text, kind):
+    assert kind in import_text(text, "source", tmp_path).kind
