@@ -21,6 +21,7 @@ from optiserve.report.notices import describe
 from optiserve.search.search import Search
 from optiserve.store.database import create_study
 from optiserve.store.memory import MemoryRun
+from optiserve.store.mirror import OptunaMirror
 from optiserve.study.clock import VirtualClock
 from optiserve.study.context import Context
 from optiserve.study.loading import parse_config
@@ -57,7 +58,7 @@ class _TimedSearch(Search):
     """Races as usual, but never stops early, so that it gets to its last trial."""
 
     def __init__(self, config: StudyConfig, study: optuna.Study) -> None:
-        super().__init__(config, study, screen=None)
+        super().__init__(config, OptunaMirror(study, config, {}), screen=None)
         self.seconds: list[float] = []
         self.megabytes: list[float] = []
         self.objects: list[int] = []

@@ -5,8 +5,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from optiserve.api import load_config, load_run, run_study
     from optiserve.records.errors import InputError, OptiserveError
+    from optiserve.search.samplers.auto import AutoSampler
 
-__all__ = ["InputError", "OptiserveError", "load_config", "load_run", "run_study"]
+__all__ = ["AutoSampler", "InputError", "OptiserveError", "load_config", "load_run", "run_study"]
+_HOMES = {
+    "AutoSampler": "search.samplers.auto",
+    "InputError": "records.errors",
+    "OptiserveError": "records.errors",
+}
 
 
 def __getattr__(name: str) -> object:
@@ -14,8 +20,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib import import_module
 
-    home = "optiserve.records.errors" if name.endswith("Error") else "optiserve.api"
-    return getattr(import_module(home), name)
+    return getattr(import_module(f"optiserve.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -23,6 +23,7 @@ from optiserve.search.samplers.one_at_a_time import SWEEP_ORDER
 from optiserve.search.search import Search
 from optiserve.store.database import create_study
 from optiserve.store.memory import MemoryRun
+from optiserve.store.mirror import OptunaMirror
 from optiserve.study.clock import VirtualClock
 from optiserve.study.context import Context
 from optiserve.study.loading import parse_config
@@ -30,10 +31,11 @@ from optiserve.study.loop import run_loop
 from optiserve.study.observer import Observer
 
 DEFAULT_TRIALS = 30
+"""The limit of a replay that is given none, unless its sampler ends by itself."""
 
 
 @dataclass(frozen=True)
-class Launch:
+class ReplayedLaunch:
     row: Row
     repeats: int
     seconds: float
@@ -42,9 +44,11 @@ class Launch:
 
 @dataclass(frozen=True)
 class Replayed:
+    """The course and the outcome of one seeded replay."""
+
     seed: int
-    launches: list[Launch]
-    """In order: the baseline, the search, the finalists' reruns."""
+    launches: list[ReplayedLaunch]
+    """The baseline, the search's trials and the finalists' reruns, in that order."""
     winner: Row | None
     verdict: Verdict
 
@@ -83,8 +87,9 @@ class Replay:
         config = self._config.model_copy(update={"experiment": experiment})
         run, clock = MemoryRun.of(config, seed, describe), VirtualClock()
         study = create_study(config, None, "replay")
+        mirror = OptunaMirror(study, config, self._screen.baseline.params)
         search = Search(
-            config, study, screen=self._screen, priors=self._priors, rows=self._candidates
+            config, mirror, screen=self._screen, priors=self._priors, rows=self._candidates
         )
         worker = LocalWorker(Slot("replay"), partial(ReplayEngine, self._recording))
         context = Context(config, run, clock, observer or Observer())
@@ -94,9 +99,11 @@ class Replay:
         winner = None if verdict.winner is None else rows[verdict.winner]
         return Replayed(seed, launches, winner, verdict)
 
-    def launch(self, result: TrialResult) -> Launch:
+    def launch(self, result: TrialResult) -> ReplayedLaunch:
         row = self._rows[result.candidate.key]
-        return Launch(row, len(result.repeats), result.seconds, result.trial.round is not None)
+        return ReplayedLaunch(
+            row, len(result.repeats), result.seconds, result.trial.round is not None
+        )
 
     def _candidate(self, row: Row) -> Candidate:
         return Candidate({self._flags[name]: value for name, value in row.settings.items()})
@@ -162,5 +169,5 @@ class _FirstRow:
 
 
 def _positive(score: float | None) -> float | None:
-    """A latency with its sign reversed ranks as its reciprocal does, and has the same noise."""
+    """Turn a negated latency into its reciprocal, which ranks alike and has the same noise."""
     return -1 / score if score is not None and score < 0 else score

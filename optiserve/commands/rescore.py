@@ -12,25 +12,22 @@ from optiserve.config.dump import dump_config
 from optiserve.config.study import Slo, StudyConfig
 from optiserve.records.errors import InputError
 from optiserve.records.failure import Failure, FailureKind
-from optiserve.records.notices import (
-    Notice,
-    VerdictNote,
-)
+from optiserve.records.notices import Notice, VerdictNote
 from optiserve.records.trial import Evidence, TrialResult
 from optiserve.records.verdict import Verdict
 from optiserve.report.checks import file_names
 from optiserve.report.export import readable_flag_help
 from optiserve.report.facts import slo_text
 from optiserve.report.notices import describe
-from optiserve.report.optuna_study import add_results, with_storage
 from optiserve.report.wording import count
 from optiserve.scoring.trial import score_trial
 from optiserve.scoring.verdict import best_of, decide
-from optiserve.store.database import open_study
+from optiserve.store.database import open_study, with_storage
 from optiserve.store.files import DamagedFile, replace_file, write_record, writing
 from optiserve.store.folder import RunFolder
 from optiserve.store.latest import new_stamp
 from optiserve.store.layout import REQUESTS_FILE, TRIAL_FILE, Layout
+from optiserve.store.mirror import rebuild_study
 from optiserve.store.stored import StoredRun
 
 
@@ -165,7 +162,7 @@ def _notices(stored: StoredRun, searched: Sequence[TrialResult]) -> Iterator[Not
 
 
 def _write(stored: StoredRun, config: StudyConfig, run: RunFolder) -> None:
-    """`run.json` comes last, so that a folder that was cut short is no run."""
+    """Write the new run, `run.json` last, so that a folder that was cut short is not a run."""
     layout, length = run.layout, len(run.searched)
     replace_file(layout.study, dump_config(config))
     if flag_help := readable_flag_help(stored):
@@ -179,6 +176,7 @@ def _write(stored: StoredRun, config: StudyConfig, run: RunFolder) -> None:
                 target.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source / REQUESTS_FILE, target / REQUESTS_FILE)
     with open_study(config, layout) as study:
-        add_results(study, run.searched)
+        rebuilt = rebuild_study(config, run.state.effective, run.searched, study.study_name)
+        study.add_trials(rebuilt.trials)
         study.set_user_attr("verdict", run.state.verdict and run.state.verdict.summary)
     run.update()

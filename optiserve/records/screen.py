@@ -7,8 +7,10 @@ from optiserve.records.candidate import Candidate, FlagValue
 
 
 class Screen(Protocol):
+    """The search asks this about each candidate before it gives the candidate a trial."""
+
     def refusal(self, candidate: Candidate) -> str | None:
-        """Why the candidate surely cannot start or serve; None if it may."""
+        """Return why the candidate surely cannot start or serve, or None if it may."""
 
     def effective(self, candidate: Candidate) -> Mapping[str, FlagValue]:
-        """The flags that its server would run with, vLLM's own defaults filled in."""
+        """Return the flags that its server would run with, vLLM's own defaults filled in."""

@@ -19,14 +19,14 @@ class _Server(ThreadingMixIn, WSGIServer):
 
 class _QuietHandler(WSGIRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
-        """The page polls every few seconds."""
+        """Log nothing, because the page polls every few seconds."""
 
 
 @contextmanager
 def dashboard_server(
     stored: StoredRun, port: int, storage: str | None = None
 ) -> Iterator[tuple[WSGIServer, str]]:
-    """A bound server that is yet to be run, and the address of the run's page on it."""
+    """Yield a server that is bound but not yet serving, and the address of the run's page."""
     try:
         import optuna_dashboard  # type: ignore[import-untyped]
     except ImportError:

@@ -14,11 +14,15 @@ INACTIVE = -1
 """The index of a setting whose `when` does not hold."""
 
 _LISTED = 4096
-_SHORTLIST = 10
+"""The coordinates of a logarithmic axis up to this size are computed once and kept."""
+_SHORT_LIST = 10
+"""Up to this many values count as picked one by one, with no lean towards their middle."""
+_OVERHANG = 0.5
+"""A value beyond the range lies at most this far outside it."""
 
 
 class Axis:
-    """Maps between a setting's values, their indices and the coordinates that models use.
+    """The mapping between a setting's values, their indices and the coordinates that models use.
 
     An ordered setting's coordinate runs from 0 to 1 by rank, so that 16, 32, 64, 128 are evenly
     spaced as their author meant, or by logarithm with `log: true`. An unordered setting's
@@ -32,8 +36,8 @@ class Axis:
         self.size = dimension.size
         self.ordered = dimension.ordered
         self.log = self.ordered and dimension.log and self.size > 1
-        self.breadth = max(1 - _SHORTLIST / self.size, 0.0) if self.ordered else 0.0
-        """From 0 for a few values picked one by one to 1 for a finely divided range."""
+        self.fineness = max(1 - _SHORT_LIST / self.size, 0.0) if self.ordered else 0.0
+        """How finely the range is divided, from 0 for a short list to nearly 1."""
 
     def value(self, index: int) -> FlagValue:
         return self.dimension.value(index)
@@ -47,7 +51,7 @@ class Axis:
         return self.dimension.index(value)
 
     def coordinates(self, indices: np.ndarray) -> np.ndarray:
-        """An inactive setting sits mid-range, or is a category of its own."""
+        """Return the coordinates. An inactive setting sits mid-range, or is a choice of its own."""
         if not self.ordered:
             return indices.astype(float)
         if not self.log:
@@ -59,7 +63,7 @@ class Axis:
         return np.where(indices == INACTIVE, 0.5, placed)
 
     def locate(self, value: FlagValue) -> float:
-        """The coordinate of any value, also one off the grid; NaN if it has no place."""
+        """Return the coordinate of any value, also one off the grid, or NaN if it has no place."""
         index = self.index(value)
         if index is not None:
             return float(self.coordinates(np.array([index]))[0])
@@ -73,10 +77,10 @@ class Axis:
         if self.size == 1:
             return 0.0
         place = self._by_log(number) if self.log and number > 0 else self._by_rank(number)
-        return min(max(place, -0.5), 1.5)
+        return min(max(place, -_OVERHANG), 1 + _OVERHANG)
 
     def indices_at(self, positions: np.ndarray) -> np.ndarray:
-        """The index that owns each position in [0, 1], in equal shares of the axis's scale."""
+        """Return the index at each position in [0, 1], in equal shares of the axis's scale."""
         positions = np.clip(positions, 0.0, 1.0)
         if not self.log:
             return np.asarray(positions * self.size, dtype=np.int64).clip(max=self.size - 1)

@@ -25,7 +25,7 @@ def trials_affordable(config: StudyConfig, results: Iterable[TrialResult], launc
 
 
 class Budget:
-    """Splits `optimization.budget` between the search and the reruns, by this run's own trials.
+    """The split of `optimization.budget` between the search and the reruns, at this run's pace.
 
     `searched` and `now` give the search's results and the study's clock whenever they are called.
     """
@@ -50,27 +50,27 @@ class Budget:
         return None if math.isinf(self._budget) else self._budget / LOADS_IN_A_BUDGET
 
     def has_room_for_trial(self) -> bool:
-        """Whether a whole trial fits before the time that is kept for the finalists."""
+        """Return whether a whole trial fits before the time that is kept for the finalists."""
         if math.isinf(self._budget):
             return True
         return self._now() + self._whole_trial() + self._reserve() <= self._budget
 
     def has_room_for(self, launches: Sequence[TrialResult], rounds: int = 1) -> bool:
-        """Whether these trials can all be rerun `rounds` times inside the budget."""
+        """Return whether these trials can all be rerun `rounds` times inside the budget."""
         return self._now() + rounds * sum(map(self._rerun, launches)) <= self._budget
 
     def has_room_to_start(self, launch: TrialResult) -> bool:
-        """Whether its server would be up, at least. A rerun may prove quicker than its estimate."""
+        """Return whether its server would at least be up. A rerun may beat its estimate."""
         return self._now() + (launch.server.seconds if launch.server else 0) < self._budget
 
     def budget_for(self, launches: Sequence[TrialResult], trials: int = 0) -> float:
-        """The least that would allow so many more trials, and all rounds of these reruns."""
+        """Return the least budget for so many more trials, and all rounds of these reruns."""
         rounds = self._validation.rounds if self._validation else 0
         ahead = trials * self._whole_trial() + rounds * self.reruns_left(launches)
         return self._now() + SAFETY * ahead
 
     def search_left(self, trials: int | None) -> float | None:
-        """Seconds to the end of the study, with `trials` still to finish."""
+        """Return the seconds to the end of the study, with `trials` still to finish."""
         launched = [result.seconds for result in self._searched() if result.launched]
         estimate = self._budget - self._now()
         if launched and trials is not None:
@@ -79,6 +79,7 @@ class Budget:
         return None if math.isinf(estimate) else max(0.0, estimate)
 
     def reruns_left(self, launches: Sequence[TrialResult]) -> float:
+        """Return the seconds that one rerun of each of these trials will take."""
         return sum(map(self._rerun, launches))
 
     def _whole_trials(self) -> list[TrialResult]:
@@ -89,7 +90,7 @@ class Budget:
         return fmean([result.seconds for result in self._whole_trials()] or [0.0])
 
     def _rerun(self, result: TrialResult) -> float:
-        """Its time in the search, with as many repeats as a finalist gets."""
+        """Return a rerun's seconds: those of the trial, with as many repeats as a finalist gets."""
         scored = [repeat.seconds for repeat in result.repeats if repeat.kind == "scored"]
         if not scored or self._validation is None:
             return result.seconds
@@ -97,6 +98,7 @@ class Budget:
         return result.seconds + (wanted - len(scored)) * fmean(scored)
 
     def _reserve(self) -> float:
+        """Return the seconds that are kept for the reruns."""
         if self._validation is None or not self._whole_trials():
             return 0.0
         rerun = SAFETY * fmean(map(self._rerun, self._whole_trials()))

@@ -9,7 +9,7 @@ from optiserve.search.history import History, Observation
 
 
 def rank_finalists(history: History) -> list[Observation]:
-    """The complete tuned trials, best first; with several objectives, only their Pareto front.
+    """Return the complete tuned trials, best first; with several objectives, their Pareto front.
 
     Racing bets that better trials will follow. If none did, so that a trial it stopped clearly
     beats every complete one, that trial is ranked after all: the reruns will measure it in full.

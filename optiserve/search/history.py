@@ -11,26 +11,28 @@ from optiserve.records.trial import TrialResult
 from optiserve.search.space import Point, Space
 
 _MEASURED = (FailureKind.LOST_RACE, FailureKind.BROKE_CONSTRAINT, FailureKind.MISSED_SLO)
-_FLOOR = 1e-3
+"""These failures come of a measurement. Any other that blames the settings is a crash."""
+_ZERO_SCORE = 1e-3
+"""On the logarithmic scale, a score of 0 counts as at most this share of the largest."""
 
 
 @dataclass(frozen=True, eq=False)
 class Observation:
-    """One finished trial that teaches something."""
+    """A finished trial whose end says something about its settings."""
 
     number: int
     x: np.ndarray
     """Its coordinates. The baseline's may lie off the grid, or be NaN where they are unknown."""
     values: Sequence[float] = ()
-    """One for each objective; none after a crash."""
+    """One value for each objective. A crash leaves none."""
     scores: Sequence[float] = ()
     point: Point | None = None
-    """None for the baseline."""
+    """Its point of the space. The baseline has none."""
     violation: float | None = None
-    """The worst relative excess over a limit; feasible at 0 or below. None with no limits."""
+    """The worst relative excess over a limit, if there are limits. It is feasible at 0 or below."""
     complete: bool = True
     crashed: bool = False
-    """It could not be served at all, as opposed to served too slowly."""
+    """Whether it could not serve at all, as opposed to serving too slowly."""
     launched: bool = True
     neighbours: int = 0
 
@@ -40,7 +42,7 @@ class Observation:
 
     @classmethod
     def of(cls, result: TrialResult, x: np.ndarray, point: Point | None) -> "Observation | None":
-        """None where its end says nothing of its settings."""
+        """Return what a result teaches, or None if its end says nothing of its settings."""
         kind = result.failure.kind if result.failure else None
         if kind is not None and not kind.blames_configuration:
             return None
@@ -67,8 +69,10 @@ class Observation:
 
 @dataclass
 class History:
+    """The trials of one search so far. `observations` only grows, in the order of their ends."""
+
     maximize: Sequence[bool]
-    """For each objective."""
+    """The direction of each objective."""
     observations: list[Observation] = field(default_factory=list)
     running: dict[int, Point] = field(default_factory=dict)
     asked: set[Point] = field(default_factory=set)
@@ -83,14 +87,14 @@ class History:
         return [seen for seen in self.observations if seen.values]
 
     def with_scores(self, number: int, space: Space, scores: Sequence[float]) -> "History":
-        """As it would stand if this running trial ended now."""
+        """Return the history as it would stand if this running trial ended now."""
         running = dict(self.running)
         point = running.pop(number)
         seen = Observation(number, space.coordinates([point])[0], [fmean(scores)], scores, point)
         return replace(self, observations=[*self.observations, seen], running=running)
 
     def utilities(self, observations: Sequence[Observation]) -> np.ndarray:
-        """A row for each observation, a column for each objective."""
+        """Return a row for each observation, with a column for each objective."""
         values = np.array([seen.values for seen in observations], dtype=float)
         values = values.reshape(len(observations), len(self.maximize))
         columns = [utility(values[:, i], up) for i, up in enumerate(self.maximize)]
@@ -98,7 +102,7 @@ class History:
 
 
 def utility(values: np.ndarray, maximize: bool) -> np.ndarray:
-    """Scores on a scale where more is better and a step of 0.01 is about 1%.
+    """Return scores on a scale where more is better and a step of 0.01 is about 1%.
 
     That is their logarithm, as noise and gains are both relative; scores that can be negative
     are only divided by the largest. Compare only utilities that came from one call.
@@ -108,5 +112,5 @@ def utility(values: np.ndarray, maximize: bool) -> np.ndarray:
         scaled: np.ndarray = values / largest
     else:
         least = float(values[values > 0].min(initial=largest))
-        scaled = np.log(np.where(values > 0, values, min(least, largest * _FLOOR)))
+        scaled = np.log(np.where(values > 0, values, min(least, largest * _ZERO_SCORE)))
     return scaled if maximize else -scaled

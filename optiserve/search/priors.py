@@ -23,7 +23,7 @@ class Guess:
     """A cheap model of the score. Only its ranking matters; NaN means that it cannot say."""
 
     score: Callable[[Candidate], float]
-    """More is better."""
+    """A function whose value is higher for a better candidate."""
 
 
 Prior = EarlierRun | Guess

@@ -11,8 +11,10 @@ from optiserve.config.study import StudyConfig
 from optiserve.scoring.noise import Noise
 from optiserve.search.history import History, utility
 
-_DOUBT = 0.5
-"""Standard errors by which a trial may trail the bar and still be measured again."""
+_CONTENTION_DIVISOR = 4
+"""Two trials are compared if their counts of neighbours differ by at most a quarter."""
+_ALLOWED_ERRORS = 0.5
+"""The standard errors by which a trial may trail the bar and still be measured again."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,9 @@ def lost_race(
     scores: Sequence[float],
     neighbours: int,
     top_k: int,
-    rise: Callable[[], float] = float,
+    rise: Callable[[], float],
 ) -> str | None:
-    """Why a trial with these repeats so far should stop; None if it should go on.
+    """Return why a trial with these repeats so far should stop, or None if it should go on.
 
     The bar is the last of the `top_k` best complete trials, the baseline among them, plus the
     `rise` in utility that later trials are expected to bring. Only trials measured under like
@@ -60,7 +62,7 @@ def lost_race(
     bar = rivals[last]
     noise = Noise.pooled([*(seen.scores for seen in history.scored), scores])
     error = math.sqrt(noise.variance(scores) + noise.variance(bar.scores))
-    lead = own + _DOUBT * error - theirs[last]
+    lead = own + _ALLOWED_ERRORS * error - theirs[last]
     if lead >= 0 and lead >= rise():
         return None
     repeats = "1 repeat" if len(scores) == 1 else f"{len(scores)} repeats"
@@ -72,5 +74,5 @@ def lost_race(
 
 
 def _like_contention(theirs: int, ours: int) -> bool:
-    """A rival with fewer neighbours had it easier; among many, a few more change little."""
-    return abs(theirs - ours) <= max(theirs, ours) // 4
+    """Return whether two trials shared their node with about as many others."""
+    return abs(theirs - ours) <= max(theirs, ours) // _CONTENTION_DIVISOR

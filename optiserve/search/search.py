@@ -5,12 +5,12 @@ from functools import partial
 from itertools import chain, islice
 
 import numpy as np
-import optuna
 
 from optiserve.config.study import StudyConfig
 from optiserve.flags.equality import settings_key
-from optiserve.records.candidate import Candidate, FlagValue
+from optiserve.records.candidate import BASELINE, Candidate, FlagValue
 from optiserve.records.failure import Failure, FailureKind
+from optiserve.records.mirror import Mirror
 from optiserve.records.notices import Notice, StopReason
 from optiserve.records.screen import Screen
 from optiserve.records.trial import Trial, TrialResult
@@ -18,24 +18,22 @@ from optiserve.search import racing
 from optiserve.search.budget import trials_affordable
 from optiserve.search.finalists import rank_finalists
 from optiserve.search.history import History, Observation
-from optiserve.search.ledger import Ledger
 from optiserve.search.priors import Prior
-from optiserve.search.samplers.auto import AutoSampler
-from optiserve.search.samplers.blind import GridSampler, RandomSampler
+from optiserve.search.samplers.default import DefaultSampler
+from optiserve.search.samplers.model_free import GridSampler, RandomSampler
 from optiserve.search.samplers.one_at_a_time import OneAtATimeSampler
+from optiserve.search.samplers.optuna_builtin import OptunaBuiltinSampler
 from optiserve.search.samplers.sampler import Sampler
-from optiserve.search.samplers.stock import StockSampler
 from optiserve.search.space import Point, Space
 
 _MOST_EXAMINED = 20_000
-"""Fresh points that one `ask` looks at before it gives up on a space too large to list."""
-_MOST_REFUSALS_SHOWN = 2
-"""For each `ask` of a sampler, which may pass over thousands."""
-_MOST_GRID_REFUSALS_SHOWN = 200
+"""The untried points that one `ask` looks at before it gives up on a space too large to list."""
+_MOST_REFUSALS_SHOWN, _MOST_GRID_REFUSALS_SHOWN = 2, 200
+"""The refusals that one `ask` lists as trials, of perhaps thousands. A grid or sweep lists more."""
 
 
 class Search:
-    """Chooses candidates and keeps the Optuna study. Call it from one thread at a time.
+    """The chooser of a study's candidates, and the keeper of its mirror. It is not thread-safe.
 
     No server is launched twice: a candidate whose effective settings equal the baseline's or an
     earlier trial's is passed over, and gets no number. Store each result before telling it, as
@@ -45,28 +43,25 @@ class Search:
     def __init__(
         self,
         config: StudyConfig,
-        study: optuna.Study,
+        mirror: Mirror,
         *,
         screen: Screen | None,
         priors: Sequence[Prior] = (),
         rows: Sequence[Candidate] | None = None,
     ) -> None:
         """With `rows`, only those candidates are proposed."""
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._config = config
         self._screen = screen
         self._space = Space(config, rows)
-        self._seed = np.random.SeedSequence(_unsigned(config.experiment.seed)).entropy
-        settings, env = self._effective(Candidate()), config.env
+        seed = config.experiment.seed
+        self._seed = np.random.SeedSequence(None if seed is None else seed % 2**64).entropy
         self._history = History(
             [objective.maximize for objective in config.objectives],
-            origin=self._space.locate(settings, env),
+            origin=self._space.locate(self._effective(BASELINE), config.env),
         )
-        self._ledger = Ledger(study, self._space, {**env, **settings})
+        self._mirror = mirror
         self._sampler = _sampler(config, self._space, priors)
-        if isinstance(self._sampler, AutoSampler):
-            study.sampler = self._sampler
-        self._servers = {self._server(Candidate())} if config.baseline.enabled else set()
+        self._servers = {self._server(BASELINE)} if config.baseline.enabled else set()
         self._results: dict[int, TrialResult] = {}
         self._refused: list[TrialResult] = []
         self._last_refusal: str | None = None
@@ -81,9 +76,7 @@ class Search:
         if self.stop_reason is not None:
             return self._launches
         optimization = self._config.optimization
-        most = self._launches + self._space.size - len(self._history.taken)
-        if isinstance(self._sampler, OneAtATimeSampler):
-            most = min(most, self._sampler.most_trials)
+        most = self._sampler.most_trials(self._launches + self._untried)
         if optimization.trials is not None:
             return max(min(optimization.trials, most), self._launches)
         return most if self._sampler.exhaustive or optimization.budget is None else None
@@ -95,18 +88,15 @@ class Search:
         Refusals that are not stored come back through `turned_away`.
         """
         stored = {result.number: result for result in results if result.trial.round is None}
-        trials = self._ledger.reopen()
+        trials = self._mirror.reopen()
         known = {trial.number for trial, _ in trials}
         others = [*(result.trial for result in stored.values()), *missing]
         for trial in sorted((t for t in others if t.number not in known), key=lambda t: t.number):
             result = stored.get(trial.number)
             reason = _refusal(result) if result else self._screened(trial.candidate)
-            while self._ledger.count < trial.number:
-                self._ledger.skip()
-            if self._ledger.count == trial.number:
-                self._ledger.open(trial.candidate, self._point(trial), reason)
-            trials.append((trial, Failure(FailureKind.CANNOT_FIT, reason) if reason else None))
-        if isinstance(self._sampler, AutoSampler) and (state := self._ledger.sampler_state()):
+            self._mirror.open(trial, reason)
+            trials.append((trial, reason or None))
+        if state := self._mirror.sampler_state():
             self._sampler.load_state(state)
         unfinished = []
         for trial, refusal in trials:
@@ -120,11 +110,11 @@ class Search:
         return unfinished
 
     def baseline(self) -> Trial:
-        """Trial 0. Call it once, before any `ask`, unless it was restored or is disabled."""
-        return self._ledger.open(Candidate(), None)
+        """Return trial 0. Call it once, before any `ask`, unless it was restored or is disabled."""
+        return self._open(BASELINE)
 
     def ask(self, fits: Callable[[Candidate], bool]) -> Trial | None:
-        """The next trial for a worker that can hold whatever `fits`.
+        """Return the next trial for a worker that can hold whatever `fits`.
 
         None means that there is none for this worker; `stop_reason` is set if there is none for
         any.
@@ -134,6 +124,7 @@ class Search:
             return None
         examined = shown = 0
         too_large = False
+        most_shown = _MOST_GRID_REFUSALS_SHOWN if self._sampler.exhaustive else _MOST_REFUSALS_SHOWN
         for point in islice(self._fresh_points(), _MOST_EXAMINED):
             examined += 1
             candidate = self._space.candidate(point)
@@ -141,22 +132,17 @@ class Search:
                 too_large = True
                 continue
             self._history.taken.add(point)
-            if candidate == Candidate() or self._server(candidate) in self._servers:
+            if candidate == BASELINE or self._server(candidate) in self._servers:
                 continue
             refusal = self._screened(candidate)
             if refusal is None:
-                trial = self._ledger.open(candidate, point)
-                self._enter(trial, launched=True)
-                self._save_sampler()
+                trial = self._open(candidate)
+                self._mirror.save_sampler_state(self._sampler.state())
                 return trial
             self._last_refusal = refusal
-            if shown < (
-                _MOST_GRID_REFUSALS_SHOWN if self._sampler.exhaustive else _MOST_REFUSALS_SHOWN
-            ):
+            if shown < most_shown:
                 shown += 1
-                trial = self._ledger.open(candidate, point, refusal)
-                self._enter(trial, launched=False)
-                self._turn_away(trial, Failure(FailureKind.CANNOT_FIT, refusal))
+                self._turn_away(self._open(candidate, refusal), refusal)
         if not too_large:
             self.stop_reason = self._nothing_left(gave_up=examined == _MOST_EXAMINED)
         return None
@@ -165,8 +151,8 @@ class Search:
         """Learn from a trial of the search. Finalist reruns are no part of it, and are ignored."""
         if result.trial.round is not None or result.number in self._results:
             return
-        self._save_sampler()
-        self._ledger.close(result)
+        self._mirror.save_sampler_state(self._sampler.state())
+        self._mirror.close(result)
         self._results[result.number] = result
         if result.launched and not result.trial.is_baseline and not uses_a_trial(result):
             self._launches -= 1
@@ -178,7 +164,7 @@ class Search:
             self._history.observations.append(seen)
 
     def turned_away(self) -> list[TrialResult]:
-        """The candidates refused since the last call: numbered and pruned, but never launched."""
+        """Return the candidates refused since the last call, which are pruned without a launch."""
         refused, self._refused = self._refused, []
         return refused
 
@@ -199,30 +185,27 @@ class Search:
         return racing.EarlyStop() if racing.trails_baseline(config, scores, baseline) else None
 
     def finalists(self, top_k: int) -> list[TrialResult]:
-        """The best tuned trials, best first; with several objectives, from the front."""
+        """Return the best tuned trials, best first; with several objectives, from the front."""
         return [self._results[seen.number] for seen in rank_finalists(self._history)[:top_k]]
 
     def _screened(self, candidate: Candidate) -> str | None:
-        """Why the candidate cannot start. The baseline is launched whatever the screen says."""
-        if self._screen is None or candidate == Candidate():
+        """Return why the candidate cannot start. The baseline is launched in any case."""
+        if self._screen is None or candidate == BASELINE:
             return None
         return self._screen.refusal(candidate)
 
-    def _save_sampler(self) -> None:
-        """Keep the model that `auto` has fitted, so that a resumed search proposes the same."""
-        if isinstance(self._sampler, AutoSampler):
-            self._ledger.save_sampler_state(self._sampler.state())
-
     def _rise(self, trial: Trial, scores: Sequence[float]) -> float:
-        if not isinstance(self._sampler, AutoSampler) or trial.number not in self._history.running:
+        if trial.number not in self._history.running:
             return 0.0
         history = self._history.with_scores(trial.number, self._space, scores)
         return self._sampler.expected_rise(history, self._trials_left(), self._rng())
 
+    @property
+    def _untried(self) -> int:
+        return self._space.size - len(self._history.taken)
+
     def _trials_left(self) -> float:
-        left: float = self._space.size - len(self._history.taken)
-        if (planned := self.planned) is not None:
-            left = planned - self._launches
+        left = self._untried if self.planned is None else self.planned - self._launches
         affordable = trials_affordable(self._config, self._results.values(), self._launches)
         return max(min(left, affordable), 0)
 
@@ -238,16 +221,16 @@ class Search:
         yield from (point for point in points if point not in self._history.taken)
 
     def _rng(self) -> np.random.Generator:
-        """A stream for each trial number, so that a resumed study does not replay its draws."""
+        """Return the next trial number's own stream, so that a resumed study repeats no draws."""
         return np.random.default_rng(
-            np.random.SeedSequence(self._seed, spawn_key=(self._ledger.count,))
+            np.random.SeedSequence(self._seed, spawn_key=(self._mirror.count,))
         )
 
     def _reason_to_stop(self) -> Notice | None:
         trials = self._config.optimization.trials
         if trials is not None and self._launches >= trials:
             return StopReason.TRIAL_USED() if trials == 1 else StopReason.TRIALS_USED(trials=trials)
-        if self._config.benchmark.racing and isinstance(self._sampler, AutoSampler):
+        if self._config.benchmark.racing:
             return self._sampler.reason_to_stop(self._history, trials)
         return None
 
@@ -260,27 +243,28 @@ class Search:
             )
         if gave_up:
             return StopReason.NOTHING_NEW(examined=_MOST_EXAMINED)
-        if isinstance(self._sampler, OneAtATimeSampler):
-            return StopReason.SWEEP_DONE()
-        return StopReason.SPACE_EXHAUSTED()
+        return self._sampler.when_exhausted()
+
+    def _open(self, candidate: Candidate, refusal: str | None = None) -> Trial:
+        trial = Trial(self._mirror.count, candidate)
+        self._mirror.open(trial, refusal)
+        self._enter(trial, launched=refusal is None)
+        return trial
 
     def _enter(self, trial: Trial, *, launched: bool) -> None:
         if trial.is_baseline:
             return
         self._launches += launched
         self._servers.add(self._server(trial.candidate))
-        if (point := self._point(trial)) is not None:
+        if (point := self._space.point(trial.candidate)) is not None:
             self._history.taken.add(point)
             self._history.asked.add(point)
             self._history.running[trial.number] = point
 
-    def _turn_away(self, trial: Trial, refusal: Failure) -> None:
-        result = TrialResult(trial, refusal)
+    def _turn_away(self, trial: Trial, refusal: str) -> None:
+        result = TrialResult(trial, Failure(FailureKind.CANNOT_FIT, refusal))
         self.tell(result)
         self._refused.append(result)
-
-    def _point(self, trial: Trial) -> Point | None:
-        return None if trial.is_baseline else self._space.point(trial.candidate)
 
     def _effective(self, candidate: Candidate) -> dict[str, FlagValue]:
         settings = self._config.launch(candidate).settings
@@ -295,7 +279,7 @@ class Search:
 
 
 def uses_a_trial(result: TrialResult) -> bool:
-    """Whether it counts against `optimization.trials`. A fault of the machine does not."""
+    """Return whether a result counts against `optimization.trials`. A machine's fault does not."""
     machine_failed = result.failure is not None and result.failure.kind.blames_machine
     return result.launched and not result.trial.is_baseline and not machine_failed
 
@@ -307,14 +291,10 @@ def _refusal(result: TrialResult) -> str | None:
     return failure.message
 
 
-def _unsigned(seed: int | None) -> int | None:
-    return None if seed is None else seed % 2**64
-
-
 def _sampler(config: StudyConfig, space: Space, priors: Sequence[Prior]) -> Sampler:
     match name := config.optimization.sampler:
         case "auto":
-            return AutoSampler(space, priors)
+            return DefaultSampler(space, priors, [one.maximize for one in config.objectives])
         case "grid":
             return GridSampler(space)
         case "random":
@@ -322,4 +302,4 @@ def _sampler(config: StudyConfig, space: Space, priors: Sequence[Prior]) -> Samp
         case "one_at_a_time":
             return OneAtATimeSampler(space)
         case _:
-            return StockSampler(space, name, config.optimization.trials)
+            return OptunaBuiltinSampler(space, name, config.optimization.trials)

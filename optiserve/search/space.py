@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from optiserve.config.dimension import Dimension
 from optiserve.config.study import StudyConfig
 from optiserve.flags.equality import same_value
 from optiserve.records.candidate import Candidate, FlagValue, Settings
@@ -15,6 +16,9 @@ from optiserve.search.axis import INACTIVE, Axis
 
 Point: TypeAlias = tuple[int, ...]
 """A candidate as one index for each axis."""
+
+_NUDGES = (0.03, 0.15, 0.5)
+"""A nearby point moves along an axis with one of these deviations, as shares of the range."""
 
 
 class Space:
@@ -24,13 +28,18 @@ class Space:
     setting follows those that it depends on.
     """
 
-    def __init__(self, config: StudyConfig, rows: Sequence[Candidate] | None = None) -> None:
-        axes = [Axis(name, config.tune[name]) for name in sorted(config.tune)]
-        axes += [Axis(name, config.tune_env[name], env=True) for name in sorted(config.tune_env)]
+    def __init__(
+        self, tuned: StudyConfig | Mapping[str, Dimension], rows: Sequence[Candidate] | None = None
+    ) -> None:
+        study = tuned if isinstance(tuned, StudyConfig) else None
+        flags = tuned.tune if isinstance(tuned, StudyConfig) else tuned
+        variables = study.tune_env if study else {}
+        axes = [Axis(name, flags[name]) for name in sorted(flags)]
+        axes += [Axis(name, variables[name], env=True) for name in sorted(variables)]
         self.axes = _parents_first(axes)
         self.ordered = np.array([axis.ordered for axis in self.axes], dtype=bool)
-        self.breadths = np.array([axis.breadth for axis in self.axes])
-        self._fixed: Settings = {**config.env, **config.server}
+        self.fineness = np.array([axis.fineness for axis in self.axes])
+        self._fixed: Settings = {**study.env, **study.server} if study else {}
         self._column = {axis.name: i for i, axis in enumerate(self.axes)}
         self._conditional = [i for i, axis in enumerate(self.axes) if axis.dimension.when]
         self.rows: list[Point] | None = None
@@ -51,7 +60,7 @@ class Space:
         )
 
     def point(self, candidate: Candidate) -> Point | None:
-        """None if one of its values is off the grid."""
+        """Return the candidate's point, or None if one of its values is off the grid."""
         indices = []
         for axis in self.axes:
             values = candidate.env if axis.env else candidate.params
@@ -69,7 +78,7 @@ class Space:
         return located
 
     def locate(self, settings: Settings, env: Mapping[str, str]) -> np.ndarray:
-        """The coordinates of any server, on the grid or not; NaN for what it leaves unsaid."""
+        """Return the coordinates of any server, on the grid or not. An unset one is NaN."""
         values: dict[str, FlagValue] = {**env, **settings}
         return np.array(
             [
@@ -80,8 +89,8 @@ class Space:
             ]
         )
 
-    def settle(self, indices: Sequence[int]) -> Point:
-        """Switch off the settings whose `when` fails, and switch on those whose `when` holds."""
+    def conditioned(self, indices: Sequence[int]) -> Point:
+        """Return the point with each conditional setting switched on or off, as its `when` says."""
         point = list(indices)
         for column in self._conditional:
             if not self._active(column, point):
@@ -99,17 +108,17 @@ class Space:
             options = [i for v in allowed if (i := self.axes[parent].index(v)) is not None]
             if options and point[parent] not in options:
                 point = (*point[:parent], options[0], *point[parent + 1 :])
-        return self.settle(point)
+        return self.conditioned(point)
 
     def at(self, positions: np.ndarray) -> list[Point]:
-        """The points at rows of positions in the unit cube."""
+        """Return the points at rows of positions in the unit cube."""
         columns = [axis.indices_at(positions[:, i]) for i, axis in enumerate(self.axes)]
-        return [self.settle(row) for row in np.stack(columns, axis=1).tolist()]
+        return [self.conditioned(row) for row in np.stack(columns, axis=1).tolist()]
 
     def nearest(self, x: np.ndarray) -> Point:
-        """The point of the product closest to these coordinates; the middle where they are NaN."""
+        """Return the point closest to these coordinates, mid-range where they are NaN."""
         x = np.nan_to_num(x, nan=0.5)
-        return self.settle(
+        return self.conditioned(
             [
                 int(axis.indices_at(x[[i]])[0] if axis.ordered else np.clip(x[i], 0, axis.size - 1))
                 for i, axis in enumerate(self.axes)
@@ -117,13 +126,13 @@ class Space:
         )
 
     def draw(self, rng: np.random.Generator, count: int) -> list[Point]:
-        """Up to `count` distinct random points."""
+        """Return up to `count` distinct random points."""
         if self.rows is not None:
             return [self.rows[i] for i in rng.permutation(len(self.rows))[:count]]
         return list(dict.fromkeys(self.at(rng.random((count, len(self.axes))))))
 
     def around(self, point: Point, rng: np.random.Generator, count: int) -> list[Point]:
-        """Up to `count` points near this one, the nearest first."""
+        """Return up to `count` points near this one, the nearest first."""
         if self.rows is not None:
             near = self.rows
         else:
@@ -133,13 +142,13 @@ class Space:
         return [near[i] for i in np.argsort(distances, kind="stable")[:count]]
 
     def grid(self) -> Iterator[Point]:
-        """Every point, lazily; the last axis changes fastest."""
+        """Yield every point, with the last axis changing fastest."""
         if self.rows is not None:
             return iter(self.rows)
         return self._extend(()) if self.axes else iter(())
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[Point]:
-        """Every point, lazily, scattered by a stride that is coprime to their number."""
+        """Yield every point, scattered by a stride that is coprime to their number."""
         if self.rows is not None:
             yield from self.draw(rng, len(self.rows))
             return
@@ -153,7 +162,7 @@ class Space:
             for axis in self.axes:
                 rest, index = divmod(rest, axis.size)
                 indices.append(index)
-            yield self.settle(indices)
+            yield self.conditioned(indices)
 
     def _mutants(self, point: Point, rng: np.random.Generator, count: int) -> Iterator[Point]:
         width = len(self.axes)
@@ -162,12 +171,12 @@ class Space:
         mutants = np.tile(point, (count, 1))
         here = self.coordinates([point])[0]
         for column, axis in enumerate(self.axes):
-            nudged = here[column] + rng.normal(size=count) * rng.choice([0.03, 0.15, 0.5], count)
+            nudged = here[column] + rng.normal(size=count) * rng.choice(_NUDGES, count)
             moved = axis.indices_at(nudged if axis.ordered else rng.random(count))
             stepped = np.clip(point[column] + rng.choice([-1, 1], count), 0, axis.size - 1)
             moved = np.where(moved == point[column], stepped, moved)
             mutants[:, column] = np.where(changed[:, column], moved, point[column])
-        return (self.settle(row) for row in mutants.tolist())
+        return (self.conditioned(row) for row in mutants.tolist())
 
     def _active(self, column: int, earlier: Sequence[int]) -> bool:
         axis = self.axes[column]
@@ -187,7 +196,7 @@ class Space:
             yield from self._extend((*start, index))
 
     def _count(self, start: Point) -> int:
-        """Branch only on the values that some `when` names; all others count alike."""
+        """Count the points that begin so. Only values that a `when` names are counted apart."""
         column = len(start)
         if column == len(self.axes):
             return 1

@@ -1,106 +1,95 @@
 """Models of a study's scores and of where it fails, fitted to its history."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import ndtr
 
+from optiserve.scoring.noise import Noise
 from optiserve.search.gaussian_process import (
     GaussianProcess,
+    Inputs,
     Posterior,
-    Sample,
+    TrainingSet,
     best_and_spread,
 )
+from optiserve.search.history import Observation
 
-MOST_MODELLED = 128
+_MOST_MODELLED = 128
 """Beyond this many trials a model sees the best and a spread of the rest, so its cost is flat."""
 _LIKELY_SPREAD = 0.24
 """How much utility varies over a space, until a few trials have shown it."""
 _UNSEEN_VARIANCE = 2.5
 """The space's variance over that of the trials, which crowd where scores are good."""
-_DOME = 0.25
-"""Standard deviations by which the middle of a wide range is expected to beat its ends."""
-_OUTLIER = 3.0
-"""Standard deviations below its neighbours' prediction at which a trial starts to lose weight."""
-
-
-@dataclass(frozen=True)
-class Places:
-    """Coordinates, NaN where unknown, and each prior's guess there."""
-
-    x: np.ndarray
-    hints: np.ndarray
-
-    def __getitem__(self, rows: np.ndarray | slice) -> "Places":
-        return Places(self.x[rows], self.hints[rows])
+_CENTRE_ADVANTAGE = 0.25
+"""The standard deviations by which the centre of a wide range is expected to beat its ends."""
+_KNEE, _LEAST_MEDIAN_GAP = 2.3, 0.05
+"""A gap to the best utility is compressed from about this many times the median gap."""
+_OUTLIER, _OUTLIER_NOISE, _OUTLIERS_FROM = 3.0, 2, 5
+"""A trial that is 3 deviations below what the others predict gains noise, given 5 trials."""
+_COLLAPSE_RATIO, _LEAST_COLLAPSE, _COLLAPSE_NOISE, _COLLAPSES_FROM = 3, 0.5, 4.0, 4
+"""A gap that is 3 times the next largest, and over 0.5, is cut and gains noise, given 4 trials."""
+_UNTRIED_MARGIN, _MARGIN_NOISE = 0.35, 0.02
+"""The prior mean of a margin, as what is untried will more likely work than not, and its noise."""
 
 
 class ScoreModel:
-    """Utility over the space. Poor scores are compressed: how poor they are matters little."""
+    """A model of utility. Poor scores are compressed, because how poor they are matters little."""
 
     def __init__(
         self,
         process: GaussianProcess,
-        places: Places,
+        inputs: Inputs,
         utilities: np.ndarray,
         variances: np.ndarray,
-        visited: Places,
+        unscored: Inputs | None,
         rng: np.random.Generator,
-        *,
-        breadths: np.ndarray | None = None,
+        fineness: np.ndarray,
     ) -> None:
-        """Without the axes' `breadths`, no part of any range is preferred."""
-        self._breadths = np.zeros(places.x.shape[1]) if breadths is None else breadths
+        self._fineness = fineness
         gaps, collapsed = _without_lone_collapse(utilities.max() - utilities)
-        knee = 2.3 * max(float(np.median(gaps)), 0.05)
+        knee = _KNEE * max(float(np.median(gaps)), _LEAST_MEDIAN_GAP)
         warped = -knee * np.log1p(gaps / knee)
-        self.scale = float(
-            np.sqrt((warped.var() * len(gaps) + _LIKELY_SPREAD**2) / (len(gaps) + 1))
-        )
+        spread = (warped.var() * len(gaps) + _LIKELY_SPREAD**2) / (len(gaps) + 1)
+        self._scale = float(np.sqrt(spread))
         """The utility that one of the model's own units stands for, near the best score."""
-        noise = variances / (1 + gaps / knee) ** 2 / self.scale**2 + 4.0 * collapsed
-        dome = self._dome(places)
-        sample = _sample(places, (warped - warped.mean()) / self.scale - dome, noise)
-        rows = best_and_spread(warped, MOST_MODELLED)
-        kept, nowhere = sample.take(rows), visited[:0]
+        noise = variances / (1 + gaps / knee) ** 2 / self._scale**2 + _COLLAPSE_NOISE * collapsed
+        prior = self._centre_prior(inputs)
+        data = _training_set(inputs, (warped - warped.mean()) / self._scale - prior, noise)
+        rows = best_and_spread(warped, _MOST_MODELLED)
+        kept = data.take(rows)
         kernels = process.fit(kept, rng, _UNSEEN_VARIANCE)
-        if len(rows) > 4:
+        if len(rows) >= _OUTLIERS_FROM:
             # A poor trial among good neighbours says little about them.
-            surprise = Posterior(kernels, kept, nowhere.x, nowhere.hints).surprise
-            excess = np.maximum(-surprise / _OUTLIER, 1.0) ** 2 - 1
-            kept = Sample(kept.x, kept.y, kept.noise + 2 * excess, kept.hints)
-        self._posterior = Posterior(kernels, kept, visited.x, visited.hints)
-        self.fitted = np.tile(sample.y, (len(self._posterior.fitted), 1))
+            excess = np.maximum(-Posterior(kernels, kept).residuals / _OUTLIER, 1.0) ** 2 - 1
+            kept = replace(kept, noise=kept.noise + _OUTLIER_NOISE * excess)
+        self._posterior = Posterior(kernels, kept, unscored)
+        self.fitted = np.tile(data.y, (len(self._posterior.fitted), 1))
         """Each kernel's estimate for each trial, with its noise smoothed away."""
         self.fitted[:, rows] = self._posterior.fitted
-        self.fitted += dome
+        self.fitted += prior
 
-    def mean(self, places: Places) -> np.ndarray:
-        """A row for each kernel."""
-        return self._predict(places)[0]
+    def predict(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the standard deviation, with a row for each kernel."""
+        mean, deviation = self._posterior.predict(inputs)
+        return mean + self._centre_prior(inputs), deviation
 
-    def expected_gain(self, places: Places, best: np.ndarray) -> np.ndarray:
-        """Expected improvement, in utility, on each kernel's own `best`."""
-        mean, deviation = self._predict(places)
+    def expected_improvement(self, inputs: Inputs, best: np.ndarray) -> np.ndarray:
+        """Return the expected improvement, in utility, on each kernel's own `best`."""
+        mean, deviation = self.predict(inputs)
         z = (mean - best[:, None]) / deviation
         gain = deviation * (z * ndtr(z) + np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi))
-        averaged: np.ndarray = np.maximum(gain, 1e-12).mean(axis=0) * self.scale
-        return averaged
+        return np.asarray(np.maximum(gain, 1e-12).mean(axis=0) * self._scale)
 
-    def _predict(self, places: Places) -> tuple[np.ndarray, np.ndarray]:
-        mean, deviation = self._posterior.predict(places.x, places.hints)
-        return mean + self._dome(places), deviation
-
-    def _dome(self, places: Places) -> np.ndarray:
-        """The belief before any trial: a wide range is drawn to bracket its best value."""
-        off_centre = (2 * np.clip(places.x, 0, 1) - 1) ** 2
-        dome: np.ndarray = _DOME * np.nan_to_num(1 / 3 - off_centre) @ self._breadths
-        return dome
+    def _centre_prior(self, inputs: Inputs) -> np.ndarray:
+        """Return a prior mean that peaks mid-range, as a wide range is drawn around its best."""
+        off_centre = (2 * np.clip(inputs.x, 0, 1) - 1) ** 2  # Its mean over a range is a third.
+        return np.asarray(_CENTRE_ADVANTAGE * np.nan_to_num(1 / 3 - off_centre) @ self._fineness)
 
 
-class Boundary:
-    """The chance of staying on the good side, from margins between -1 (far out) and 1 (safe)."""
+class FeasibilityModel:
+    """A model of the chance that a point works, from margins between -1 (far out) and 1 (safe)."""
 
     def __init__(
         self,
@@ -109,27 +98,32 @@ class Boundary:
         margins: Sequence[float],
         rng: np.random.Generator,
     ) -> None:
-        y = np.array(margins)
-        # Centred on a hopeful value: what nobody has tried is more likely to work than not.
-        self._centre = 0.35
-        sample = _sample(Places(x, x[:, :0]), y - self._centre, np.full(len(y), 0.02))
-        sample = sample.take(best_and_spread(-y, MOST_MODELLED))
-        self._posterior = Posterior(process.fit(sample, rng), sample, x[:0], x[:0, :0])
+        y, noise = np.array(margins), np.full(len(margins), _MARGIN_NOISE)
+        data = _training_set(Inputs.without_priors(x), y - _UNTRIED_MARGIN, noise)
+        data = data.take(best_and_spread(-y, _MOST_MODELLED))
+        self._posterior = Posterior(process.fit(data, rng), data)
 
     def chance(self, x: np.ndarray) -> np.ndarray:
-        mean, deviation = self._posterior.predict(x, x[:, :0])
-        averaged: np.ndarray = ndtr((mean + self._centre) / deviation).mean(axis=0)
-        return averaged
+        mean, deviation = self._posterior.predict(Inputs.without_priors(x))
+        return np.asarray(ndtr((mean + _UNTRIED_MARGIN) / deviation).mean(axis=0))
+
+
+def score_variances(observations: Sequence[Observation]) -> np.ndarray:
+    """Return the variance of each one's score, from the noise of all that have one."""
+    noise = Noise.pooled(seen.scores for seen in observations if seen.values)
+    return np.array([noise.variance(seen.scores) for seen in observations])
 
 
 def _without_lone_collapse(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A score far below all others may be an accident, and is doubted until another joins it."""
-    bound = max(3 * float(np.sort(gaps)[-2]), 0.5) if len(gaps) > 3 else np.inf
+    """Return the gaps, and which were cut. One score far below all others may be an accident."""
+    runner_up = float(np.sort(gaps)[-2]) if len(gaps) >= _COLLAPSES_FROM else np.inf
+    bound = max(_COLLAPSE_RATIO * runner_up, _LEAST_COLLAPSE)
     collapsed = gaps > bound
-    return np.where(collapsed, bound / 3, gaps), collapsed
+    return np.where(collapsed, bound / _COLLAPSE_RATIO, gaps), collapsed
 
 
-def _sample(places: Places, y: np.ndarray, noise: np.ndarray) -> Sample:
-    """An unknown coordinate stands mid-range, or as a choice of its own, and blurs its trial."""
-    unknown = np.isnan(places.x)
-    return Sample(np.where(unknown, 0.5, places.x), y, noise + unknown.mean(axis=1), places.hints)
+def _training_set(inputs: Inputs, y: np.ndarray, noise: np.ndarray) -> TrainingSet:
+    """Put an unknown coordinate mid-range, or in a choice of its own, and trust its trial less."""
+    unknown = np.isnan(inputs.x)
+    placed = Inputs(np.where(unknown, 0.5, inputs.x), inputs.priors)
+    return TrainingSet(placed, y, noise + unknown.mean(axis=1))

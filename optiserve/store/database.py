@@ -1,4 +1,4 @@
-"""The Optuna study behind a run."""
+"""The database that holds a run's Optuna study: its address, opening it, and its errors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +12,18 @@ from optiserve.config.study import StudyConfig
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.store.layout import Layout
 
-# A dashboard, a backup or a notebook may hold SQLite's lock for a while.
-_SQLITE_PATIENCE_SECONDS = 120
+_CONNECT_ARGS = {"sqlite": {"timeout": 120}, "postgresql": {"connect_timeout": 15}}
+"""Seconds to wait. A dashboard, a backup or a notebook may hold SQLite's lock for a while."""
+
+
+def with_storage(config: StudyConfig, storage: str | None) -> StudyConfig:
+    optimization = config.optimization.model_copy(update={"storage": storage})
+    return config.model_copy(update={"optimization": optimization})
+
+
+def public_url(url: URL) -> str:
+    """Return the URL without its password and query, for messages."""
+    return url.set(query={}).render_as_string(hide_password=True)
 
 
 def storage_url(config: StudyConfig, layout: Layout) -> URL:
@@ -23,22 +33,20 @@ def storage_url(config: StudyConfig, layout: Layout) -> URL:
 
 
 def study_name(config: StudyConfig, layout: Layout) -> str:
-    """A shared database holds many runs of one study, so there the name carries the stamp."""
+    """Return the study's name. In a shared database it also names the run, as there are many."""
     name = config.experiment.name
     return name if config.optimization.storage is None else f"{name}/{layout.folder.name}"
 
 
 def open_storage(url: URL) -> optuna.storages.RDBStorage:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    patience = {"timeout": _SQLITE_PATIENCE_SECONDS}
-    if url.get_backend_name() == "postgresql":
-        patience = {"connect_timeout": 15}
-    known = url.get_backend_name() in ("sqlite", "postgresql")
-    options = {"connect_args": patience if known else {}, "pool_pre_ping": True}
+    options = {"connect_args": {**_CONNECT_ARGS.get(url.get_backend_name(), {})}}
     try:
         with storage_errors(url):
             text = url.render_as_string(hide_password=False)
-            return optuna.storages.RDBStorage(text, engine_kwargs=options)
+            return optuna.storages.RDBStorage(
+                text, engine_kwargs={**options, "pool_pre_ping": True}
+            )
     except ImportError as error:
         raise InputError(
             f"optimization.storage needs a driver for {url.drivername} that is not installed.\n"
@@ -54,7 +62,7 @@ def check_storage(config: StudyConfig) -> None:
 
 @contextmanager
 def open_study(config: StudyConfig, layout: Layout) -> Iterator[optuna.Study]:
-    """Creates it or loads it. Errors of the storage inside the block become messages."""
+    """Create or load the run's study. Storage errors inside the block become `OptiserveError`."""
     url = storage_url(config, layout)
     storage = open_storage(url)
     try:
@@ -68,7 +76,7 @@ def open_study(config: StudyConfig, layout: Layout) -> Iterator[optuna.Study]:
 def create_study(
     config: StudyConfig, storage: optuna.storages.BaseStorage | None, name: str
 ) -> optuna.Study:
-    """With no storage, it lives in memory."""
+    """Create or load a study with these objectives. With no storage, it lives in memory."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     way = optuna.study.StudyDirection
     directions = [way.MAXIMIZE if one.maximize else way.MINIMIZE for one in config.objectives]
@@ -104,6 +112,7 @@ def attach_logs(study: optuna.Study, number: int, trial_folder: Path, artifacts:
 
 @contextmanager
 def storage_errors(url: URL) -> Iterator[None]:
+    """Turn a database error into an `OptiserveError` that has a remedy and no password."""
     try:
         yield
     except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
@@ -117,7 +126,7 @@ def storage_errors(url: URL) -> Iterator[None]:
                 "Check the disk, then run the same command to go on. If the file is damaged, "
                 "delete it: it is rebuilt from the trials' own files."
             )
-        where = url.set(query={}).render_as_string(hide_password=True)
+        where = public_url(url)
         raise OptiserveError(f"The Optuna storage {where} failed: {cause}\n{remedy}") from None
 
 

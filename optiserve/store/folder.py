@@ -1,4 +1,4 @@
-"""Writing a run folder. Only the driver does, and only while it holds the claim."""
+"""The writer of a run folder, which only the driver uses, while it holds the folder's claim."""
 
 import shlex
 import shutil
@@ -10,9 +10,7 @@ from typing import Any
 import optuna
 
 from optiserve.records.events import LogText
-from optiserve.records.notices import (
-    Describe,
-)
+from optiserve.records.notices import Describe
 from optiserve.records.run import RunState
 from optiserve.records.trial import SentLoad, Trial, TrialResult
 from optiserve.records.verdict import Verdict
@@ -27,17 +25,17 @@ from optiserve.store.tables import results_csv
 
 
 class RunFolder(MemoryRun):
-    """A trial is finished once its `trial.json` exists, and that is written before all else."""
+    """A run that is kept on disk. A trial counts as finished once its `trial.json` exists."""
 
     def __init__(self, layout: Layout, state: RunState, describe: Describe) -> None:
         super().__init__(state, describe)
         self.layout = layout
         self.study: optuna.Study | None = None
-        """Once set, it is given each trial's logs and the verdict."""
+        """The run's Optuna study. Once it is open, it gets each trial's logs and the verdict."""
 
     @classmethod
     def reopen(cls, stored: StoredRun, describe: Describe) -> "RunFolder":
-        """Raises `DamagedFile` for a trial that can neither be read nor measured again."""
+        """Go on with a run, or raise `DamagedFile` if a trial can be neither read nor rerun."""
         run = cls(stored.layout, stored.state, describe)
         for damage in stored.damaged:
             if not isinstance(damage, MissingTrial) or damage.trial is None:
@@ -106,7 +104,7 @@ class RunFolder(MemoryRun):
             write_record(folder / "failed_requests.json", failed)
 
     def _prepare_for(self, verdict: Verdict) -> None:
-        """A verdict with a report beside it marks a run as finished, so an earlier report goes."""
+        """Tell Optuna, and delete an earlier report, which would mark the run as finished."""
         if self.study is not None:
             self.study.set_user_attr("verdict", verdict.summary)
             self.study.set_user_attr("verdict_details", asdict(verdict.worded(self.describe)))
@@ -127,5 +125,5 @@ def rebuild_summaries(stored: StoredRun, describe: Describe) -> None:
 
 
 def lacks_report(layout: Layout, state: RunState) -> bool:
-    """Whether the run stopped between its verdict and its report, which is written last."""
+    """Return whether the run stopped between its verdict and its report, which is written last."""
     return state.verdict is not None and not layout.report.is_file()

@@ -20,11 +20,7 @@ from optiserve.records.engine import EngineFactory
 from optiserve.records.errors import OptiserveError
 from optiserve.records.failure import StepFailed
 from optiserve.records.machine import Machine, Slot
-from optiserve.records.notices import (
-    Describe,
-    Notice,
-    StudyNotice,
-)
+from optiserve.records.notices import Describe, Notice, StudyNotice
 from optiserve.records.run import RunState
 from optiserve.records.worker import Worker
 from optiserve.search.search import Search
@@ -32,6 +28,7 @@ from optiserve.store.claim import claim_new
 from optiserve.store.database import check_storage, open_study
 from optiserve.store.files import replace_file, write_record
 from optiserve.store.folder import RunFolder
+from optiserve.store.mirror import OptunaMirror
 from optiserve.store.stored import read_run, with_seed
 from optiserve.study.clock import Clock, VirtualClock
 from optiserve.study.context import Context
@@ -47,11 +44,11 @@ Pool: TypeAlias = Callable[
     [StudyConfig, list[Slot], EngineFactory[BenchmarkRun]],
     AbstractContextManager[Sequence[Worker[BenchmarkRun]]],
 ]
-"""It makes a study's workers, which last as long as the context that it returns."""
+"""A function that makes a study's workers, which last as long as the context that it returns."""
 
 
 class _NoticeLog(Observer):
-    """Passes on the notices of the set-up, and keeps them for the run's record."""
+    """An observer that passes on the notices of the set-up, and keeps them for the run's record."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
@@ -77,7 +74,7 @@ def run_session(
     Once there is a folder, `when_closed` gets it as the last step. That is so however the study
     ends, unless it is stopped after its verdict is stored: the missing step then shows
     `finish_unreported` that the run is the one to go on with. `pool` makes the workers. By default
-    they are Ray actors, but for the one worker of a study that starts no server.
+    they are Ray actors, except that a sequential study that starts no server runs in this process.
     """
 
     def notify(notice: Notice) -> None:
@@ -140,8 +137,9 @@ def run_session(
 
         with _recording_a_stop(run, clock, when_closed), open_study(config, run.layout) as study:
             run.study = study
+            mirror = OptunaMirror(study, config, run.state.effective)
             search = Search(
-                config, study, screen=predictor, priors=[*priors, *predictor.priors(config)]
+                config, mirror, screen=predictor, priors=[*priors, *predictor.priors(config)]
             )
             context = Context(config, run, clock, observer, predictor)
             clock.run(run_loop(context, workers, search, list(machines.values())))

@@ -7,6 +7,7 @@ from optiserve.store.stored import read_run
 
 
 def earlier_runs(config: StudyConfig) -> list[EarlierRun]:
+    """Read those runs as priors for the sampler. An unreadable one raises `InputError`."""
     priors = []
     for path in config.optimization.warm_start:
         try:

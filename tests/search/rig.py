@@ -5,6 +5,7 @@ from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.trial import TrialResult
 from optiserve.search.search import Search
 from optiserve.store.database import create_study
+from optiserve.store.mirror import OptunaMirror
 from optiserve.study.loading import parse_config
 
 PLANE = {"x": {"min": 0, "max": 20, "step": 1}, "y": {"min": 0, "max": 20, "step": 1}}
@@ -26,7 +27,8 @@ def config_of(tune, sampler="grid", trials=None, seed=0, optimization=None, **se
 
 def search_of(config, storage=None, screen=None, **options):
     study = create_study(config, storage, "test")
-    return Search(config, study, screen=screen, **options), study
+    mirror = OptunaMirror(study, config, screen.effective(Candidate()) if screen else {})
+    return Search(config, mirror, screen=screen, **options), study
 
 
 def anywhere(candidate):

@@ -2,17 +2,16 @@ import math
 from statistics import fmean
 
 import numpy as np
-import optuna
 import pytest
 
 from optiserve.records.candidate import Candidate
 from optiserve.records.trial import Trial
 from optiserve.report.notices import describe
-from optiserve.search.gaussian_process import GaussianProcess
+from optiserve.search.gaussian_process import GaussianProcess, Inputs
 from optiserve.search.priors import EarlierRun, Guess
 from optiserve.search.samplers.auto import AutoSampler
 from optiserve.search.space import Space
-from optiserve.search.surrogate import Places, ScoreModel
+from optiserve.search.surrogate import ScoreModel
 from tests.search.rig import PLANE, Rules, anywhere, config_of, drive, hill, result_of, search_of
 
 CORNER = {"x": 0, "y": 20}
@@ -111,20 +110,6 @@ def test_it_minimises_too():
     assert search.finalists(1)[0].score < 51
 
 
-def test_it_serves_a_plain_optuna_study():
-    def objective(trial):
-        params = {name: trial.suggest_int(name, 0, 20) for name in "xy"}
-        if params["x"] < 3:
-            raise optuna.TrialPruned
-        return hill(params)
-
-    sampler = AutoSampler(Space(config_of(PLANE)), seed=0)
-    study = optuna.create_study(direction="maximize", sampler=sampler)
-    study.optimize(objective, n_trials=16)
-    assert len({tuple(trial.params.values()) for trial in study.trials}) == 16
-    assert study.best_value > 99
-
-
 def test_a_best_at_the_very_end_of_wide_ranges_is_still_found():
     wide = {name: {"min": 0, "max": 200, "step": 1} for name in "xyz"}
     search, _ = search_of(config_of(wide, "auto", 12, server=dict.fromkeys("xyz", 100)))
@@ -135,13 +120,24 @@ def test_a_best_at_the_very_end_of_wide_ranges_is_still_found():
 def test_the_middle_is_preferred_in_a_wide_range_and_not_in_a_short_list():
     def believed(dimension):
         space = Space(config_of({"x": dimension}))
-        ends = Places(np.array([[0.0], [1.0]]), np.zeros((2, 0)))
+        ends = Inputs(np.array([[0.0], [1.0]]), np.zeros((2, 0)))
         process, rng = GaussianProcess(space.ordered), np.random.default_rng(0)
-        model = ScoreModel(
-            process, ends, np.zeros(2), np.full(2, 1e-4), ends[:0], rng, breadths=space.breadths
-        )
-        end, middle = model.mean(Places(np.array([[0.0], [0.5]]), ends.hints)).mean(axis=0)
+        model = ScoreModel(process, ends, np.zeros(2), np.full(2, 1e-4), None, rng, space.fineness)
+        end, middle = model.predict(Inputs(np.array([[0.0], [0.5]]), ends.priors))[0].mean(axis=0)
         return middle - end
 
     assert believed({"min": 0, "max": 200, "step": 1}) > 0.1
     assert believed({"values": [1, 2, 3, 4, 5]}) == pytest.approx(0)
+
+
+def test_a_study_gets_its_trials_from_the_public_samplers_answer_to_optuna(monkeypatch):
+    answer_of = AutoSampler.sample_relative
+    answers = []
+
+    def spy(self, study, trial, search_space):
+        answers.append(answer_of(self, study, trial, search_space))
+        return answers[-1]
+
+    monkeypatch.setattr(AutoSampler, "sample_relative", spy)
+    results = drive(search_of(config_of(PLANE, "auto", 4))[0], hill)
+    assert [result.candidate.params for result in results] == answers

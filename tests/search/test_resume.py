@@ -5,6 +5,7 @@ import pytest
 from optuna.trial import TrialState
 
 from optiserve.records.failure import FailureKind
+from optiserve.store.mirror import rebuild_study
 from tests.search.rig import PLANE, Rules, anywhere, config_of, drive, hill, result_of, search_of
 
 SCREEN = Rules(refuse=lambda params: params["x"] > 5)
@@ -31,7 +32,7 @@ class DoomedStorage(optuna.storages.InMemoryStorage):
         return super().__getattribute__(name)
 
 
-def sitting(config, storage, stored, launches):
+def session(config, storage, stored, launches):
     """The study loop in small: every result is stored, then told."""
     search, study = search_of(config, storage, SCREEN)
     waiting = search.restore(stored)
@@ -58,12 +59,12 @@ def test_a_kill_before_any_write_loses_and_repeats_nothing():
         storage, stored, launches = DoomedStorage(), [], []
         storage.lives = lives
         try:
-            sitting(config, storage, stored, launches)
+            session(config, storage, stored, launches)
             break
         except Killed:
             storage.lives = None
         finished, launches = {result.number for result in stored}, []
-        study = sitting(config, storage, stored, launches)
+        study = session(config, storage, stored, launches)
 
         assert not finished & set(launches)
         assert sorted(result.number for result in stored) == [t.number for t in study.trials]
@@ -114,3 +115,17 @@ def test_a_deleted_database_is_rebuilt_from_the_results_gaps_and_all():
         trial = study.trials[result.number]
         assert (trial.params, trial.value) == (result.candidate.params, result.score)
     assert [result.number for result in drive(search, hill)] == [4]
+
+
+def test_a_rebuilt_copy_equals_the_study_that_ran():
+    config = config_of(PLANE, "random", 5, server={"x": 30})
+    search, study = search_of(config)
+    search.tell(baseline := result_of(search.baseline(), 1.0, violations={"slo": -0.1}))
+    results = drive(search, lambda p: FailureKind.CRASHED if p["x"] > 9 else hill(p))
+    copy = rebuild_study(config, {}, [*results, baseline], "copy")
+
+    def contents(trial):
+        shown = (trial.state, trial.values, trial.params, trial.distributions, trial.user_attrs)
+        return (*shown, trial.constraints, trial.intermediate_values)
+
+    assert list(map(contents, copy.trials)) == list(map(contents, study.trials))

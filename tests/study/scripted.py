@@ -9,6 +9,7 @@ from optiserve.report.notices import describe
 from optiserve.search.search import Search
 from optiserve.store.database import create_study
 from optiserve.store.memory import MemoryRun
+from optiserve.store.mirror import OptunaMirror
 from optiserve.study.clock import VirtualClock
 from optiserve.study.context import Context
 from optiserve.study.loop import run_loop
@@ -49,7 +50,7 @@ class Script:
         self.workers = [LocalWorker(slot, lambda slot, *_: _Engine(self, slot)) for slot in slots]
 
     def play(self):
-        search = Search(self.config, self.study, screen=None)
+        search = Search(self.config, OptunaMirror(self.study, self.config, {}), screen=None)
         context = Context(self.config, self.run, self.clock)
         return self.clock.run(run_loop(context, self.workers, search))
 

@@ -1,37 +1,40 @@
-"""The sweep by hand: one setting moves while the others stay put, which gives each one's curve."""
+"""The one-factor-at-a-time sweep, which gives each setting's curve while the others stay put."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from optiserve.records.notices import StopReason
 from optiserve.search.axis import INACTIVE
 from optiserve.search.history import History
+from optiserve.search.samplers.sampler import Sampler
 from optiserve.search.space import Point, Space
 
 SWEEP_ORDER = ("gpu-memory-utilization", "max-num-seqs", "max-num-batched-tokens")
 """Memory sets the cache, the cache bounds the batch, and the token budget comes out of both."""
 _MOST_VALUES = 32
+"""A longer range is thinned evenly to this many values."""
 
 
-class OneAtATimeSampler:
-    """Sweeps each setting in turn, from the baseline, and keeps its best value for later sweeps.
+class OneAtATimeSampler(Sampler):
+    """A sampler that sweeps each setting in turn, from the baseline, and keeps its best value.
 
     A sweep holds the other settings where its first trial had them, so every curve is clean even
-    if a parallel worker starts it before the last one has ended. A long range is thinned evenly.
+    if a parallel worker starts it before the last one has ended.
     """
 
     exhaustive = True
+    when_exhausted = StopReason.SWEEP_DONE
 
     def __init__(self, space: Space) -> None:
-        self._space = space
+        super().__init__(space)
         rank = {name: i for i, name in enumerate(SWEEP_ORDER)}
         self._columns = sorted(
             range(len(space.axes)), key=lambda i: rank.get(space.axes[i].name, len(rank))
         )
 
-    @property
-    def most_trials(self) -> int:
-        return sum(len(self._indices(column)) for column in self._columns)
+    def most_trials(self, possible: int) -> int:
+        return min(possible, sum(len(self._indices(column)) for column in self._columns))
 
     def propose(self, history: History, rng: np.random.Generator) -> Iterator[Point]:
         if not self._columns:
@@ -51,7 +54,7 @@ class OneAtATimeSampler:
             yield from curve
 
     def _start(self, history: History) -> Point:
-        """The point nearest to the baseline; mid-range where its value is unknown."""
+        """Return the point nearest to the baseline, mid-range where its value is unknown."""
         space = self._space
         origin = np.full(len(space.axes), np.nan) if history.origin is None else history.origin
         indices = []
@@ -60,7 +63,7 @@ class OneAtATimeSampler:
             place = origin[column] if not np.isnan(origin[column]) else 0.5 * axis.ordered
             gaps = np.abs(axis.coordinates(options) - place)
             indices.append(int(options[np.argmin(gaps if axis.ordered else gaps > 0)]))
-        point = space.settle(indices)
+        point = space.conditioned(indices)
         return space.around(point, np.random.default_rng(0), 1)[0] if space.rows else point
 
     def _curve(self, anchor: Point, column: int) -> list[Point]:
@@ -70,7 +73,7 @@ class OneAtATimeSampler:
         if anchor[column] == INACTIVE:
             anchor = self._space.switch_on(anchor, column)
             before, after = anchor[:column], anchor[column + 1 :]
-        return [self._space.settle((*before, i, *after)) for i in self._indices(column)]
+        return [self._space.conditioned((*before, i, *after)) for i in self._indices(column)]
 
     def _indices(self, column: int) -> list[int]:
         axis = self._space.axes[column]

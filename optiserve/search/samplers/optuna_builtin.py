@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Literal, TypeAlias
 
 import numpy as np
 import optuna
@@ -11,29 +10,34 @@ from optuna.trial import FrozenTrial, TrialState
 
 from optiserve.search.axis import Axis
 from optiserve.search.history import History
+from optiserve.search.samplers.sampler import Sampler
 from optiserve.search.space import Point, Space
 
-StockName: TypeAlias = Literal["tpe", "gp", "nsga2"]
-
 _LOG_STEPS = 256
+"""Optuna sees a logarithmic axis as this many evenly spaced integers."""
 _TRIES = {"tpe": 2, "gp": 1, "nsga2": 1}
-"""Suggestions to ask for, before a neighbour stands in for one that was tried already."""
+_NEARBY_POINTS = 128
+"""The suggestions to ask for, and the nearby points that stand in if those are all passed over."""
+_GENERATIONS, _POPULATION_RANGE, _ASSUMED_TRIALS = 4, (6, 50), 40
+"""NSGA-II's population is sized to give this many generations, also if no trials are set."""
+_MOST_MUTATION = 0.15
+"""NSGA-II's default of one mutation a child is mostly random search on two or three settings."""
 
 
-class StockSampler:
-    """Asks one of Optuna's samplers, on a study made for it in memory from the history.
+class OptunaBuiltinSampler(Sampler):
+    """A sampler that asks one of Optuna's own, on a study made in memory from the history.
 
     The stored study would mislead them. There a crash is PRUNED, which the Gaussian process and
     NSGA-II ignore; here it is COMPLETE, worst on every objective and infeasible. Here too, ordered
     values are evenly spaced integers, and a repeated suggestion leaves no trace.
     """
 
-    exhaustive = False
-
-    def __init__(self, space: Space, name: StockName, trials: int | None) -> None:
-        self._space = space
+    def __init__(self, space: Space, name: str, trials: int | None) -> None:
+        super().__init__(space)
         self._name = name
-        self._population = min(max((trials or 40) // 4, 6), 50)
+        self._population = int(
+            np.clip((trials or _ASSUMED_TRIALS) // _GENERATIONS, *_POPULATION_RANGE)
+        )
         self._distributions = {str(i): _distribution(axis) for i, axis in enumerate(space.axes)}
 
     def propose(self, history: History, rng: np.random.Generator) -> Iterator[Point]:
@@ -49,7 +53,7 @@ class StockSampler:
                 break
             yield point
             study.tell(trial, state=TrialState.FAIL)
-        yield from self._space.around(point, rng, 128)
+        yield from self._space.around(point, rng, _NEARBY_POINTS)
 
     def _sampler(self, seed: int) -> optuna.samplers.BaseSampler:
         with warnings.catch_warnings():
@@ -58,8 +62,7 @@ class StockSampler:
                 return optuna.samplers.TPESampler(seed=seed)
             if self._name == "gp":
                 return optuna.samplers.GPSampler(seed=seed)
-            # The default of one mutation a child is mostly random search on two or three settings.
-            mutation = min(1 / len(self._distributions), 0.15)
+            mutation = min(1 / len(self._distributions), _MOST_MUTATION)
             return optuna.samplers.NSGAIISampler(
                 seed=seed, population_size=self._population, mutation_prob=mutation
             )
@@ -79,7 +82,7 @@ class StockSampler:
                 params=self._params(seen.x, rng),
                 distributions=self._distributions,
                 constraints={"limits": 1.0 if seen.crashed else np.tanh(excess)} if limited else {},
-                # One generation: parents are the best of all trials so far, with no barrier.
+                # All trials count as one generation, so the parents are the best so far.
                 system_attrs={"NSGAIISampler:generation": 0},
             )
         for x in self._space.coordinates(list(history.running.values())):
@@ -90,7 +93,7 @@ class StockSampler:
             )
 
     def _params(self, x: np.ndarray, rng: np.random.Generator) -> dict[str, int]:
-        """A choice that is inactive or off the list stands at random, so as to favour none."""
+        """Return the parameters at `x`. An inactive or unlisted choice is drawn, to favour none."""
         steps = [
             round(min(max(place, 0), 1) * (_steps(axis) - 1))
             if axis.ordered
@@ -100,7 +103,7 @@ class StockSampler:
         return dict(zip(self._distributions, steps, strict=True))
 
     def _point(self, steps: list[int]) -> Point:
-        return self._space.settle(
+        return self._space.conditioned(
             [
                 int(axis.indices_at(np.array([step / (_LOG_STEPS - 1)]))[0]) if axis.log else step
                 for axis, step in zip(self._space.axes, steps, strict=True)

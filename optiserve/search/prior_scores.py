@@ -1,4 +1,4 @@
-"""Priors as the model takes them: a standardised guess at each point of this study's space."""
+"""Priors as the model takes them: a standardised score at each point of this study's space."""
 
 import math
 from collections.abc import Sequence
@@ -6,60 +6,68 @@ from collections.abc import Sequence
 import numpy as np
 
 from optiserve.records.candidate import Candidate
-from optiserve.scoring.noise import Noise
-from optiserve.search.gaussian_process import GaussianProcess
+from optiserve.search.gaussian_process import GaussianProcess, Inputs
 from optiserve.search.history import Observation, utility
 from optiserve.search.priors import EarlierRun, Guess, Prior
 from optiserve.search.space import Point, Space
-from optiserve.search.surrogate import Places, ScoreModel
+from optiserve.search.surrogate import ScoreModel, score_variances
 
 _REFERENCE_POINTS = 256
+"""A prior's scores are standardised over this many random points."""
 
 
-class Hints:
-    """One column for each prior that tells any two points apart.
+class PriorScores:
+    """The priors' scores, in one column for each prior that tells any two points apart.
 
     The model regresses this study's scores on these columns, starting from a hopeful slope. So
     each prior is weighed by how well it predicts them, and a few trials flatten a wrong one.
     """
 
     def __init__(self, space: Space, priors: Sequence[Prior]) -> None:
-        self._space = space
+        self._cache: dict[Point | None, np.ndarray] = {}
         rng = np.random.default_rng(0)
         reference = space.draw(rng, _REFERENCE_POINTS) if priors and space.size else []
         sources = [
-            _Model(space, prior, reference)
+            _RankedGuess(space, prior, reference)
             if isinstance(prior, Guess)
-            else _Run(space, prior, reference, rng)
+            else _SmoothedRun(space, prior, reference, rng)
             for prior in (priors if reference else ())
         ]
         self._sources = [source for source in sources if source.informative]
 
-    def __len__(self) -> int:
-        return len(self._sources)
-
-    def at(self, points: Sequence[Point | None], x: np.ndarray) -> np.ndarray:
-        """`x` holds the points' coordinates. None is the baseline."""
-        hints = np.zeros((len(points), len(self._sources)))
+    def at(self, points: Sequence[Point | None], x: np.ndarray) -> Inputs:
+        """Return the inputs for points whose coordinates are `x`. None stands for the baseline."""
+        scores = np.zeros((len(points), len(self._sources)))
         for column, source in enumerate(self._sources if points else ()):
-            hints[:, column] = source.at(points, x)
-        return hints
+            scores[:, column] = source.at(points, x)
+        return Inputs(x, scores)
+
+    def cached(self, points: Sequence[Point | None], x: np.ndarray) -> Inputs:
+        """Return what `at` does, and keep it. This is for points that every proposal meets."""
+        if not self._sources or not points:
+            return self.at(points, x)
+        rows = [row for row, point in enumerate(points) if point not in self._cache]
+        new = [points[row] for row in rows]
+        self._cache.update(zip(new, self.at(new, x[rows]).priors, strict=True))
+        return Inputs(x, np.array([self._cache[point] for point in points]))
 
 
-class _Model:
-    """A guess, by its rank among random points."""
+class _RankedGuess:
+    """A guess as its rank among random points, scaled to a variance of 1."""
 
     def __init__(self, space: Space, guess: Guess, reference: list[Point]) -> None:
         self._space = space
         self._guess = guess
         scores = self._scores(reference)
-        self._ladder = np.sort(scores[~np.isnan(scores)])
-        self.informative = len(np.unique(self._ladder)) > 1
+        self._reference = np.sort(scores[~np.isnan(scores)])
+        self.informative = len(np.unique(self._reference)) > 1
 
     def at(self, points: Sequence[Point | None], x: np.ndarray) -> np.ndarray:
         scores = self._scores(points)
-        below = np.searchsorted(self._ladder, scores, "left")
-        rank = (below + np.searchsorted(self._ladder, scores, "right")) / (2 * len(self._ladder))
+        below = np.searchsorted(self._reference, scores, "left")
+        rank = (below + np.searchsorted(self._reference, scores, "right")) / (
+            2 * len(self._reference)
+        )
         return np.where(np.isnan(scores), 0.0, (rank - 0.5) * math.sqrt(12))
 
     def _scores(self, points: Sequence[Point | None]) -> np.ndarray:
@@ -67,23 +75,17 @@ class _Model:
         return np.array([self._guess.score(candidate) for candidate in candidates], dtype=float)
 
 
-class _Run:
+class _SmoothedRun:
     """An earlier run, smoothed over the settings that both studies tune."""
 
     def __init__(
         self, space: Space, run: EarlierRun, reference: list[Point], rng: np.random.Generator
     ) -> None:
-        seen = [
-            observation
-            for result in run.results
-            if result.trial.round is None
-            for settings in [{**run.baseline, **result.candidate.params}]
-            if (
-                observation := Observation.of(
-                    result, space.locate(settings, result.candidate.env), None
-                )
-            )
-        ]
+        seen = []
+        for result in run.results:
+            x = space.locate({**run.baseline, **result.candidate.params}, result.candidate.env)
+            if result.trial.round is None and (observation := Observation.of(result, x, None)):
+                seen.append(observation)
         scored = [observation for observation in seen if observation.values]
         self.informative = False
         if len(scored) < 2:
@@ -96,22 +98,16 @@ class _Run:
         self._shared = np.array([len(np.unique(c[~np.isnan(c)])) > 1 for c in x.T])
         if not self._shared.any():
             return
-        noise = Noise.pooled(observation.scores for observation in scored)
-        variances = np.array([noise.variance(observation.scores) for observation in seen])
-        places = self._places(x)
+        inputs, variances = Inputs.without_priors(x[:, self._shared]), score_variances(seen)
         process = GaussianProcess(space.ordered[self._shared])
-        breadths = space.breadths[self._shared]
-        self._model = ScoreModel(
-            process, places, utilities, variances, places[:0], rng, breadths=breadths
-        )
+        fineness = space.fineness[self._shared]
+        self._model = ScoreModel(process, inputs, utilities, variances, None, rng, fineness)
         self._centre, self._spread = 0.0, 1.0
         guesses = self.at(reference, space.coordinates(reference))
         self._centre, self._spread = float(guesses.mean()), float(guesses.std())
         self.informative = self._spread > 1e-6
 
     def at(self, points: Sequence[Point | None], x: np.ndarray) -> np.ndarray:
-        guesses: np.ndarray = self._model.mean(self._places(np.nan_to_num(x, nan=0.5))).mean(axis=0)
+        inputs = Inputs.without_priors(np.nan_to_num(x, nan=0.5)[:, self._shared])
+        guesses = self._model.predict(inputs)[0].mean(axis=0)
         return np.asarray((guesses - self._centre) / self._spread)
-
-    def _places(self, x: np.ndarray) -> Places:
-        return Places(x[:, self._shared], x[:, :0])
