@@ -57,9 +57,9 @@ def test_servers_that_compile_different_folders_start_together(standin):
 def test_a_waiting_launch_can_be_stopped_and_a_dead_server_frees_its_turn(standin):
     config = study_of(standin, "slow_start if launch=1")
     with rig(config, A, PLAIN) as a, rig(config, B, PLAIN) as b, ThreadPoolExecutor() as pool:
-        hung = pool.submit(a.engine.launch, Candidate(), 0)
+        hung = pool.submit(a.launch)
         standin.wait_for("engine")
-        waiting = pool.submit(b.engine.launch, Candidate(), 0)
+        waiting = pool.submit(b.launch)
         while not any(getattr(e, "phase", "") == "waiting to compile" for e in b.events):
             assert waiting in wait([waiting], 0.05).not_done
         for r, launch in ((b, waiting), (a, hung)):

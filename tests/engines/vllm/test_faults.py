@@ -104,7 +104,7 @@ def test_fault_05_a_lost_port_race_blames_the_machine_and_the_next_launch_works(
 )
 def test_fault_08_an_early_exit_quotes_its_cause(standin, fault, settings, kind, quote):
     with rig(study_of(standin, fault, timeouts=PATIENT)) as r:
-        failure = failure_of(r.engine.launch, Candidate(settings), 0)
+        failure = failure_of(r.launch, Candidate(settings))
         assert standin.survivors() == []
     assert (failure.kind, quote in failure.message) == (kind, True)
 
