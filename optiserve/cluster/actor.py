@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -87,8 +87,8 @@ class EngineActor:
     def receive_file(self, path: str, digest: str, offset: int, chunk: bytes) -> None:
         self._inbox.receive(path, digest, offset, chunk)
 
-    def begin(self, ticket: int, step: str, arguments: tuple[object, ...]) -> None:
-        threading.Thread(target=self._run, args=(ticket, step, arguments), daemon=True).start()
+    def begin(self, ticket: int, step: Callable[[Engine[BenchmarkRun]], object]) -> None:
+        threading.Thread(target=self._run, args=(ticket, step), daemon=True).start()
 
     def news(self) -> News:
         """What has happened since the last call, up to the end of a step.
@@ -117,9 +117,9 @@ class EngineActor:
         self._inbox.close()
         os._exit(1)
 
-    def _run(self, ticket: int, step: str, arguments: tuple[object, ...]) -> None:
+    def _run(self, ticket: int, step: Callable[[Engine[BenchmarkRun]], object]) -> None:
         try:
-            outcome = Outcome(ticket, value=getattr(self._engine, step)(*arguments))
+            outcome = Outcome(ticket, value=step(self._engine))
         except (StepFailed, OptiserveError) as error:
             outcome = Outcome(ticket, error=error)
         except OSError as error:

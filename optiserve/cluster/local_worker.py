@@ -1,45 +1,23 @@
 """A worker in the driver's own process, for engines whose steps return at once."""
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.study import StudyConfig
-from optiserve.records.candidate import Launch
-from optiserve.records.engine import EngineFactory
-from optiserve.records.events import Emit
-from optiserve.records.machine import Machine, Slot
-from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
+from optiserve.records.engine import Engine, EngineFactory
+from optiserve.records.machine import Slot
+from optiserve.records.worker import T, Worker
 
 
-class LocalWorker:
+class LocalWorker(Worker[BenchmarkRun]):
     def __init__(self, slot: Slot, factory: EngineFactory[BenchmarkRun]) -> None:
-        self.slot = slot
-        self.listener: Emit = lambda event: None
+        super().__init__(slot)
         self._engine = factory(slot, os.environ, lambda event: self.listener(event))
 
-    async def prepare(self) -> Machine:
-        return self._engine.prepare()
-
-    async def launch(self, launch: Launch, seed: int) -> ServerFacts:
-        return self._engine.launch(launch, seed)
-
-    async def measure(
-        self, run: BenchmarkRun, seed: int, give_up: Backlog | None = None
-    ) -> Measurement:
-        return self._engine.measure(run, seed, give_up)
-
-    async def complete(self, prompts: list[str], max_tokens: int) -> list[Completion]:
-        return self._engine.complete(prompts, max_tokens)
-
-    async def evaluate(self) -> Evaluation:
-        return self._engine.evaluate()
-
-    async def stop(self) -> None:
-        self._engine.stop()
-
-    async def revive(self) -> bool:
-        return False
+    async def _call(self, step: Callable[[Engine[BenchmarkRun]], T]) -> T:
+        return step(self._engine)
 
 
 def local_workers(

@@ -5,18 +5,18 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 
 from optiserve.cluster.actor import News, Outcome
 from optiserve.cluster.datasets import digest_of, local_files, relocate
 from optiserve.config.benchmark import BenchmarkRun
-from optiserve.records.candidate import Launch
-from optiserve.records.events import Emit
+from optiserve.records.engine import Engine
 from optiserve.records.failure import FailureKind, StepFailed
-from optiserve.records.machine import Machine, Slot
-from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
+from optiserve.records.machine import Slot
+from optiserve.records.measurement import Backlog, Measurement
+from optiserve.records.worker import T, Worker
 
 _CHUNK_BYTES = 16 * 2**20
 
@@ -35,7 +35,7 @@ def dismiss(actor: Any) -> None:
         ray.kill(actor)
 
 
-class RayWorker:
+class RayWorker(Worker[BenchmarkRun]):
     """A `Worker` whose engine lives in a Ray actor.
 
     `replace` blocks until it has a successor for a lost actor, or returns None. With `remote`,
@@ -45,39 +45,22 @@ class RayWorker:
     def __init__(
         self, placed: Placed, replace: Callable[[Slot], Placed | None], *, remote: bool = False
     ) -> None:
-        self.listener: Emit = lambda event: None
+        super().__init__(placed.slot)
         self._replace = replace
         self._remote = remote
         self._tickets = itertools.count()
         self._adopt(placed)
-
-    async def prepare(self) -> Machine:
-        machine: Machine = await self._step("prepare")
-        return machine
-
-    async def launch(self, launch: Launch, seed: int) -> ServerFacts:
-        facts: ServerFacts = await self._step("launch", launch, seed)
-        return facts
 
     async def measure(
         self, run: BenchmarkRun, seed: int, give_up: Backlog | None = None
     ) -> Measurement:
         if self._remote:
             run = relocate(run, {path: await self._send(path) for path in local_files(run)})
-        measurement: Measurement = await self._step("measure", run, seed, give_up)
-        return measurement
-
-    async def complete(self, prompts: list[str], max_tokens: int) -> list[Completion]:
-        completions: list[Completion] = await self._step("complete", prompts, max_tokens)
-        return completions
-
-    async def evaluate(self) -> Evaluation:
-        evaluation: Evaluation = await self._step("evaluate")
-        return evaluation
+        return await super().measure(run, seed, give_up)
 
     async def stop(self) -> None:
         try:
-            await self._step("stop")
+            await super().stop()
         except StepFailed as error:
             if error.failure.kind is not FailureKind.WORKER_LOST:
                 raise
@@ -95,10 +78,9 @@ class RayWorker:
         self._outcomes: dict[int, Outcome] = {}
         self._sent: dict[str, str] = {}
 
-    async def _step(self, step: str, *arguments: object) -> Any:
+    async def _call(self, step: Callable[[Engine[BenchmarkRun]], T]) -> T:
         ticket, actor = next(self._tickets), self.actor
-        begun = actor.begin.remote(ticket, step, arguments)
-        await self._listen(begun)
+        await self._listen(actor.begin.remote(ticket, step))
         while ticket not in self._outcomes:
             if actor is not self.actor:
                 raise self._lost("it was replaced")
@@ -106,7 +88,7 @@ class RayWorker:
         outcome = self._outcomes.pop(ticket)
         if outcome.error is not None:
             raise outcome.error
-        return outcome.value
+        return cast(T, outcome.value)
 
     async def _listen(self, after: Any = None) -> None:
         """Pass on one batch of news. Steps that overlap share the call, and the first to wake
