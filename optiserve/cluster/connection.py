@@ -1,4 +1,4 @@
-"""The driver's link to Ray: a private one on this machine, or an existing cluster."""
+"""The driver's connection to Ray: a private Ray on this machine, or an existing cluster."""
 
 import contextlib
 import logging
@@ -25,24 +25,24 @@ from optiserve.cluster import head
 from optiserve.cluster.internals import (
     BOOTSTRAP_FILE,
     LOOPBACK_ONLY,
-    UNOBTRUSIVE,
+    LOW_INTERFERENCE,
     UNUSED_SERVICES,
     check_internals,
 )
 from optiserve.config.execution import is_loopback
 from optiserve.records.errors import InputError, OptiserveError
 
-_START_SECONDS = 180.0
-_CONNECT_SECONDS = 10.0
-# How any gRPC connection opens. The dashboard, whose port is easily given by mistake, speaks none.
+_START_SECONDS, _CONNECT_SECONDS = 180.0, 10.0
+"""How long a private Ray may take to start, and a cluster's head to answer a connection."""
 _HTTP2_SETTINGS = b"\x04"
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _HTTP2_SETTINGS + bytes(5)
-# A socket's path holds 107 bytes, and Ray adds up to 68 to its folder's.
+"""How any gRPC connection opens. The dashboard, whose port is an easy mistake, speaks no gRPC."""
 _LONGEST_FOLDER = 36
+"""A socket's path holds 107 bytes, and Ray adds up to 68 to the path of its folder."""
 
 
 def isolated_environment(home: Path) -> dict[str, str]:
-    """An environment in which a Ray node keeps to this machine and to the folder `home`."""
+    """Return an environment that keeps a Ray node to this machine and to the folder `home`."""
     (home / BOOTSTRAP_FILE).write_text("{}\n")
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
     if "RAY_AUTH_MODE" in os.environ:
@@ -56,14 +56,14 @@ def isolated_environment(home: Path) -> dict[str, str]:
 def private_ray(workers: int) -> Iterator[None]:
     """Start Ray for this driver alone and join it. Nothing of it outlives the driver."""
     check_internals()
-    _refuse_second_link()
+    _refuse_second_connection()
     token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     folder = _short_folder()
     try:
         with (folder / "head.log").open("w") as log:
             process = subprocess.Popen(
                 [sys.executable, "-P", head.__file__, str(folder), str(workers), *UNUSED_SERVICES],
-                env={**isolated_environment(folder), **UNOBTRUSIVE, **token},
+                env={**isolated_environment(folder), **LOW_INTERFERENCE, **token},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -84,7 +84,7 @@ def private_ray(workers: int) -> Iterator[None]:
 def existing_ray(address: str, where: str) -> Iterator[None]:
     """Join the cluster at `address`. `where` is the place of that key in the study file."""
     check_internals()
-    _refuse_second_link()
+    _refuse_second_connection()
     if address == "auto":
         try:
             address = str(services.get_ray_address_from_environment(address, None))
@@ -95,7 +95,7 @@ def existing_ray(address: str, where: str) -> Iterator[None]:
             ) from None
     _check_reachable(address, where)
     if not services.find_node_ids():  # type: ignore[no-untyped-call]
-        # Ray would wait a minute for one.
+        # Ray would wait a minute for a node to appear here.
         raise InputError(
             f"{where}: this machine is not a node of a Ray cluster.\nRun optiserve on one of the "
             "nodes, or make this machine one with `ray start --address HOST:PORT --num-gpus 0`."
@@ -119,7 +119,7 @@ def existing_ray(address: str, where: str) -> Iterator[None]:
         yield
 
 
-def _refuse_second_link() -> None:
+def _refuse_second_connection() -> None:
     if ray.is_initialized():
         raise OptiserveError(
             "This process is already connected to Ray, and a study needs a connection of its own. "
@@ -146,7 +146,7 @@ def _address_of(process: subprocess.Popen[str], folder: Path) -> str:
 
 
 def _check_reachable(address: str, where: str) -> None:
-    """Ray itself would keep trying a wrong address for minutes."""
+    """Refuse an address where no Ray answers, which Ray itself would retry for minutes."""
     remedy = "Give the head node's HOST:PORT, as `ray start --head` prints it."
     if "://" in address:
         raise InputError(
@@ -157,10 +157,10 @@ def _check_reachable(address: str, where: str) -> None:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port:
             raise ValueError("it needs a host and a port")
-        with socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS) as link:
+        with socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS) as connection:
             if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
-                link.sendall(_HTTP2_GREETING)
-                if link.recv(9, socket.MSG_WAITALL)[3:4] != _HTTP2_SETTINGS:
+                connection.sendall(_HTTP2_GREETING)
+                if connection.recv(9, socket.MSG_WAITALL)[3:4] != _HTTP2_SETTINGS:
                     raise ValueError("another kind of server has that port")
     except (OSError, ValueError) as error:
         raise InputError(
@@ -202,7 +202,7 @@ def _undoing_rays_changes(
     handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
     listen = ray_worker.listen_error_messages
     vars(ray_constants).update(constants)
-    # It prints pages about each lost node, whatever `log_to_driver` says. A worker reports its own.
+    # This prints pages about each lost node, whatever `log_to_driver` says. We report losses.
     vars(ray_worker)["listen_error_messages"] = lambda *_: None
     os.environ.update(variables)
     try:

@@ -1,6 +1,6 @@
 """The program that holds a private, one-node Ray: `head.py FOLDER WORKERS SERVICE...`.
 
-Each SERVICE is a method of Ray's `Node` that is to start nothing.
+Each SERVICE names a method of Ray's `Node` to disable.
 
 It prints the address, waits for its standard input to close, then ends every process of its
 session and removes FOLDER. The kernel closes that pipe when the driver dies, so nothing is left
@@ -19,11 +19,14 @@ from typing import NoReturn
 import psutil
 
 _OBJECT_STORE_BYTES = 256 * 2**20
+"""Only steps and their results pass through the object store, so it can be small."""
+_KILL_SECONDS = 10
+"""How long `end_session` goes on killing before it gives up."""
 
 
 def end_session(session: int) -> None:
     """Kill the processes of a session, but for the caller. Servers have sessions of their own."""
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + _KILL_SECONDS
     while time.monotonic() < deadline:
         found = False
         for pid in set(psutil.pids()) - {os.getpid()}:

@@ -12,7 +12,7 @@ import ray
 from optiserve.records.errors import OptiserveError
 
 CHECKED_RELEASE = "2.61.0"
-"""The release whose connections were traced."""
+"""The release of Ray whose network connections were traced."""
 LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",
@@ -22,7 +22,7 @@ LOOPBACK_ONLY = {
 }
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 """Only this file, in the home folder, stops the head from probing the clouds' metadata."""
-UNOBTRUSIVE = {
+LOW_INTERFERENCE = {
     # A server may fill the memory and starve Ray of CPU; neither is a reason to end its worker.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_health_check_failure_threshold": "1000",
@@ -65,13 +65,13 @@ INTERNALS: dict[str, tuple[str, ...]] = {
     "_common/usage/usage_constants.py": ('"RAY_USAGE_STATS_ENABLED"',),
     "_common/usage/usage_lib.py": ('"RAY_USAGE_STATS_REPORT_URL"',),
     "dashboard/modules/usage_stats/usage_stats_head.py": (f'"~/{BOOTSTRAP_FILE}"',),
-    "core/src/ray/raylet/raylet": tuple(name.removeprefix("RAY_") for name in UNOBTRUSIVE),
+    "core/src/ray/raylet/raylet": tuple(name.removeprefix("RAY_") for name in LOW_INTERFERENCE),
 }
 """Files of Ray's package, each with the texts that it must hold."""
 
 
 def check_internals() -> None:
-    """Raise `OptiserveError` for the first that has moved."""
+    """Raise `OptiserveError` if the installed Ray lacks any text in `INTERNALS`."""
     package = Path(ray.__file__).parent
     for name, texts in INTERNALS.items():
         try:

@@ -1,4 +1,4 @@
-"""Which node of a cluster each worker goes to. Plain arithmetic on what the cluster reports."""
+"""The choice of a node for each worker, from what the cluster reports. It needs no Ray."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +10,11 @@ from optiserve.records.errors import InputError
 
 @dataclass(frozen=True)
 class Node:
+    """One machine of a Ray cluster."""
+
     id: str
     name: str
-    """Unique among the nodes, and as readable as that allows."""
+    """A readable name that no other node has."""
     aliases: frozenset[str]
     """What a worker's `node` may say: the id, name, host name, address, or a label `KEY=VALUE`."""
     gpus: int
@@ -25,8 +27,8 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Request:
-    """One worker's need. All of its GPUs are on one node."""
+class GpuRequest:
+    """The GPUs that one worker needs, all on one node."""
 
     name: str
     gpus: int
@@ -36,12 +38,12 @@ class Request:
         return self.node is None or self.node in node.aliases
 
 
-class NoRoom(InputError):
-    """The nodes are large enough, but their GPUs are reserved by others now."""
+class GpusReserved(InputError):
+    """The nodes are large enough, but other jobs have reserved their GPUs."""
 
 
-def assign(config: StudyConfig, nodes: Sequence[Node]) -> list[tuple[Request, Node]]:
-    """Raises `InputError`, with what the nodes have, if they cannot hold the workers."""
+def assign(config: StudyConfig, nodes: Sequence[Node]) -> list[tuple[GpuRequest, Node]]:
+    """Return each worker's request and node, or raise `InputError` if the workers do not fit."""
     if not any(node.gpus for node in nodes):
         raise InputError(
             f"{config.where('execution.mode')}: no node of the cluster has a GPU: {_listed(nodes)}."
@@ -51,28 +53,28 @@ def assign(config: StudyConfig, nodes: Sequence[Node]) -> list[tuple[Request, No
         return _declared(config, nodes)
     largest = max(nodes, key=lambda node: node.gpus)
     size, _ = worker_size(config, largest.gpus, f"the largest node, {largest.name}")
-    # A seat on every node before a second on any: neighbours disturb each other.
-    seats = [n for turn in range(largest.gpus) for n in nodes if n.free_gpus // size > turn]
-    if not seats:
-        raise NoRoom(
+    # Every node gets one worker before any gets a second, since neighbours disturb each other.
+    hosts = [n for turn in range(largest.gpus) for n in nodes if n.free_gpus // size > turn]
+    if not hosts:
+        raise GpusReserved(
             f"{config.where('execution.mode')}: a trial needs {size} GPUs on one node, and no node "
             f"has that many free: {_listed(nodes)}.\nWait for the other jobs, or add a node."
         )
-    kinds = [node.accelerator for node in seats]
+    kinds = [node.accelerator for node in hosts]
     commonest = max(kinds, key=kinds.count)
-    seats = [node for node in seats if node.accelerator == commonest]
-    seats = seats[: config.execution.max_parallel_trials]
-    return [(Request(f"worker-{index}", size), node) for index, node in enumerate(seats)]
+    hosts = [node for node in hosts if node.accelerator == commonest]
+    hosts = hosts[: config.execution.max_parallel_trials]
+    return [(GpuRequest(f"worker-{index}", size), node) for index, node in enumerate(hosts)]
 
 
-def _declared(config: StudyConfig, nodes: Sequence[Node]) -> list[tuple[Request, Node]]:
+def _declared(config: StudyConfig, nodes: Sequence[Node]) -> list[tuple[GpuRequest, Node]]:
     workers = config.execution.gpu_allocation.workers
-    requests = [Request(worker.name, len(worker.devices), worker.node) for worker in workers]
+    requests = [GpuRequest(worker.name, len(worker.devices), worker.node) for worker in workers]
     if any(node.free_gpus < node.gpus for node in nodes):
         # What could not be placed even on an empty cluster is not worth waiting for.
         _declared(config, [replace(node, free_gpus=node.gpus) for node in nodes])
     free = {node.id: node.free_gpus for node in nodes}
-    chosen: dict[Request, Node] = {}
+    chosen: dict[GpuRequest, Node] = {}
     for request in sorted(requests, key=lambda each: (each.node is None, -each.gpus)):
         where = config.where(f"execution.gpu_allocation.workers.{requests.index(request)}")
         allowed = [node for node in nodes if request.allows(node)]
@@ -83,8 +85,8 @@ def _declared(config: StudyConfig, nodes: Sequence[Node]) -> list[tuple[Request,
             )
         roomy = [node for node in allowed if free[node.id] >= request.gpus]
         if not roomy:
-            kind = NoRoom if any(node.free_gpus < node.gpus for node in allowed) else InputError
-            raise kind(
+            reserved = any(node.free_gpus < node.gpus for node in allowed)
+            raise (GpusReserved if reserved else InputError)(
                 f"{where}: {request.name} needs {request.gpus} GPUs on one node, and none has that "
                 f"many left for it: {_listed(allowed)}.\nAsk for fewer GPUs, or add a node."
             )

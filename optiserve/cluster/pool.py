@@ -16,6 +16,7 @@ from optiserve.records.machine import Slot
 from optiserve.records.worker import Worker
 
 _CLOSE_SECONDS = 30.0
+"""How long the engines may take to close, on top of `execution.shutdown_grace`."""
 
 
 @contextlib.contextmanager
@@ -23,22 +24,23 @@ def ray_workers(
     config: StudyConfig,
     slots: Sequence[Slot],
     factory: EngineFactory[BenchmarkRun],
-    notify: Callable[[str], None] = lambda notice: None,
+    notify: Callable[[str], None],
 ) -> Iterator[list[Worker[BenchmarkRun]]]:
-    """One actor for each slot on a private Ray, or with no slots, on `execution.address`.
+    """Yield a worker for each slot on a private Ray or, with no slots, on `execution.address`.
 
     Enter it outside the event loop, from any thread. It leaves the environment and the signal
-    handlers as they were. `notify` hears of a cluster's GPUs that are left out.
+    handlers as they were. `notify` is told which of a cluster's GPUs are left out.
     """
     placement: LocalPlacement | ClusterPlacement
     if slots:
-        # Importing Ray sets that one.
+        # Importing Ray sets RAY_CLIENT_MODE, so it is not the user's.
         user = {name: value for name, value in os.environ.items() if name != "RAY_CLIENT_MODE"}
-        link, placement = private_ray(len(slots)), LocalPlacement(slots, factory, user)
+        connection, placement = private_ray(len(slots)), LocalPlacement(slots, factory, user)
     else:
-        link = existing_ray(config.execution.address or "auto", config.where("execution.address"))
+        address = config.execution.address or "auto"
+        connection = existing_ray(address, config.where("execution.address"))
         placement = ClusterPlacement(config, factory, notify)
-    with link:
+    with connection:
         workers = [RayWorker(p, placement.replace, remote=not slots) for p in placement.place()]
         try:
             yield list(workers)

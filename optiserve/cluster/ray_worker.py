@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import ray
 
-from optiserve.cluster.actor import News, Outcome
+from optiserve.cluster.actor import Outcome
 from optiserve.cluster.datasets import digest_of, local_files, relocate
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.records.engine import Engine
@@ -19,18 +19,19 @@ from optiserve.records.measurement import Backlog, Measurement
 from optiserve.records.worker import T, Worker
 
 _CHUNK_BYTES = 16 * 2**20
+"""How much of a dataset one call carries to a worker."""
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedActor:
     """An `EngineActor` that hosts an engine on `slot`."""
 
     actor: Any
     slot: Slot
 
 
-def dismiss(actor: Any) -> None:
-    """End an actor. Once the pool has closed, this call would start a Ray with its defaults."""
+def kill_actor(actor: Any) -> None:
+    """End an actor, unless the pool has closed: `ray.kill` would then start a default Ray."""
     if ray.is_initialized():
         ray.kill(actor)
 
@@ -43,12 +44,12 @@ class RayWorker(Worker[BenchmarkRun]):
     """
 
     def __init__(
-        self, placed: Placed, replace: Callable[[Slot], Placed | None], *, remote: bool = False
+        self, placed: PlacedActor, replace: Callable[[Slot], PlacedActor | None], *, remote: bool
     ) -> None:
         super().__init__(placed.slot)
         self._replace = replace
         self._remote = remote
-        self._tickets = itertools.count()
+        self._step_ids = itertools.count()
         self._adopt(placed)
 
     async def measure(
@@ -66,53 +67,56 @@ class RayWorker(Worker[BenchmarkRun]):
                 raise
 
     async def revive(self) -> bool:
-        await asyncio.to_thread(dismiss, self.actor)
+        await asyncio.to_thread(kill_actor, self.actor)
         placed = await asyncio.to_thread(self._replace, self.slot)
         if placed is not None:
             self._adopt(placed)
         return placed is not None
 
-    def _adopt(self, placed: Placed) -> None:
+    def _adopt(self, placed: PlacedActor) -> None:
         self.actor, self.slot = placed.actor, placed.slot
         self._poll: Any = None
         self._outcomes: dict[int, Outcome] = {}
         self._sent: dict[str, str] = {}
 
     async def _call(self, step: Callable[[Engine[BenchmarkRun]], T]) -> T:
-        ticket, actor = next(self._tickets), self.actor
-        await self._listen(actor.begin.remote(ticket, step))
-        while ticket not in self._outcomes:
+        step_id, actor = next(self._step_ids), self.actor
+        await self._receive(actor.begin.remote(step_id, step))
+        while step_id not in self._outcomes:
             if actor is not self.actor:
                 raise self._lost("it was replaced")
-            await self._listen()
-        outcome = self._outcomes.pop(ticket)
+            await self._receive()
+        outcome = self._outcomes.pop(step_id)
         if outcome.error is not None:
             raise outcome.error
         return cast(T, outcome.value)
 
-    async def _listen(self, after: Any = None) -> None:
-        """Pass on one batch of news. Steps that overlap share the call, and the first to wake
-        delivers it, so the order holds and a cancelled step loses nothing."""
+    async def _receive(self, after: Any = None) -> None:
+        """Deliver one batch of the actor's events and outcomes, once the call `after` has returned.
+
+        Overlapping steps share one poll, and the first to wake delivers it. So the order holds, and
+        a cancelled step loses nothing.
+        """
         if self._poll is None:
-            self._poll = self.actor.news.remote()
+            self._poll = self.actor.poll.remote()
         poll = self._poll
         try:
             if after is not None:
                 await self._get(after)
-            news: News = await self._get(poll)
+            updates = await self._get(poll)
         except StepFailed:
             self._poll = None if self._poll is poll else self._poll
             raise
         if self._poll is poll:
             self._poll = None
-            for item in news:
+            for item in updates:
                 if isinstance(item, Outcome):
-                    self._outcomes[item.ticket] = item
+                    self._outcomes[item.step_id] = item
                 else:
                     self.listener(item)
 
     async def _send(self, path: str) -> str:
-        """The worker's path to the content of `path`, which is sent once if it lacks it."""
+        """Return where the worker has the file at `path`, after sending it if need be."""
         if path not in self._sent:
             digest = await asyncio.to_thread(digest_of, path)
             there = await self._get(self.actor.find_file.remote(path, digest))

@@ -1,4 +1,4 @@
-"""Cutting a machine into workers: GPUs, cores and ports that no two of them share."""
+"""The division of a machine into workers that share no GPU, core or port."""
 
 import contextlib
 import os
@@ -14,17 +14,20 @@ from optiserve.records.errors import InputError
 from optiserve.records.machine import Gpu, Slot
 
 _PORTS_PER_WORKER = 32
+"""The most HTTP ports that one worker tries."""
 _INTERNAL_PORTS = range(20000, 32768, 64)
-"""Blocks below the ports that Linux hands to outgoing connections, and above Ray's."""
+"""Blocks for vLLM's own sockets, above Ray's ports and below Linux's ephemeral ones."""
+_BLOCKS_PER_STUDY = 8
+"""How many blocks apart two studies with consecutive process ids begin."""
 _DRIVER_GIB = 2.0
-"""More than the driver and a desktop take from a card that runs nothing else."""
+"""A card with more memory in use is busy, since the driver and a desktop take less."""
 
-Share = tuple[str, tuple[str, ...]]
+DeviceGroup = tuple[str, tuple[str, ...]]
 """A worker's name and its devices."""
 
 
 def local_slots(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[Slot], list[str]]:
-    """This machine's workers, and notices for the user. A cluster's come from the cluster.
+    """Return this machine's slots, or none for a cluster, and notices for the user.
 
     `gpus` are the visible ones. Raises `InputError` if a trial would fit no worker.
     """
@@ -35,39 +38,41 @@ def local_slots(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[Slot], l
     notices: list[str] = []
     if declared:
         notices = [] if simulated else _check_declared(config, declared, gpus)
-        shares = [(worker.name, worker.devices) for worker in declared]
+        groups = [(worker.name, worker.devices) for worker in declared]
     elif simulated:
-        shares, notices = _cut(config, [str(index) for index in range(config.engine.count)])
+        groups, notices = _split_devices(
+            config, [str(index) for index in range(config.engine.count)]
+        )
     elif gpus:
         usable, left_out = _usable(config, gpus)
-        shares, notices = _cut(config, usable)
+        groups, notices = _split_devices(config, usable)
         notices = left_out + notices
     elif execution.mode == "sequential":
-        shares = [("worker-0", ())]
+        groups = [("worker-0", ())]
     else:
         count = execution.max_parallel_trials or 1
         size = execution.gpu_allocation.gpus_per_trial or max(gpu_counts(config))
-        shares, _ = _cut(config, [str(index) for index in range(count * size)])
+        groups, _ = _split_devices(config, [str(index) for index in range(count * size)])
         notices = [f"No GPU was found, so the devices of {count} worker(s) are only labels."]
-    several = len(shares) > 1
+    several = len(groups) > 1
     cores = usable_cores() if several and not simulated else ()
-    total, slots = sum(len(devices) for _, devices in shares), []
-    for index, (name, devices) in enumerate(shares):
-        first = sum(len(earlier) for _, earlier in shares[:index])
+    total, slots = sum(len(devices) for _, devices in groups), []
+    for index, (name, devices) in enumerate(groups):
+        first = sum(len(earlier) for _, earlier in groups[:index])
         slots.append(
             Slot(
                 name=name,
                 devices=devices,
-                ports=http_ports(config, index, len(shares)),
+                ports=http_ports(config, index, len(groups)),
                 internal_port=internal_port(config, index) if several else None,
-                cores=share_of(cores, range(first, first + len(devices)), total),
+                cores=cores_for_gpus(cores, range(first, first + len(devices)), total),
             )
         )
     return slots, notices
 
 
 def worker_size(config: StudyConfig, available: int, worker: str) -> tuple[int, list[str]]:
-    """GPUs for each worker, where `worker` could have at most `available`; and notices."""
+    """Return how many GPUs each worker gets, and notices. `worker` has `available` GPUs."""
     size = config.execution.gpu_allocation.gpus_per_trial
     if size is None or config.execution.mode == "sequential":
         notices = check_gpu_fit(config, available, worker)
@@ -81,12 +86,12 @@ def worker_size(config: StudyConfig, available: int, worker: str) -> tuple[int, 
 
 
 def card_name(gpu: Gpu) -> str:
-    """Equal for cards whose results may be ranked together."""
+    """Return a name that is equal for cards whose results may be ranked together."""
     return f"{gpu.name} ({gpu.memory_total_gib:.0f} GiB)"
 
 
 def http_ports(config: StudyConfig, index: int, workers: int) -> tuple[int, ...]:
-    """Worker `index` has every `workers`th port of the range, beginning with its own."""
+    """Return the ports of worker `index`: every `workers`th port of `execution.ports`."""
     ports = config.execution.ports
     if ports is None:
         return ()
@@ -99,14 +104,14 @@ def http_ports(config: StudyConfig, index: int, workers: int) -> tuple[int, ...]
 
 
 def internal_port(config: StudyConfig, index: int) -> int:
-    """vLLM counts up from it. By our process id, so that two studies seldom begin at one port."""
+    """Return a worker's `VLLM_PORT`. It depends on our process id, so studies seldom collide."""
     if (own := config.env.get("VLLM_PORT", "")).isdecimal():
         return int(own) + index * _INTERNAL_PORTS.step
-    return _INTERNAL_PORTS[(os.getpid() * 8 + index) % len(_INTERNAL_PORTS)]
+    return _INTERNAL_PORTS[(os.getpid() * _BLOCKS_PER_STUDY + index) % len(_INTERNAL_PORTS)]
 
 
 def usable_cores() -> tuple[int, ...]:
-    """This process's CPUs by socket and core, so that a run of them holds whole cores."""
+    """Return this process's CPUs by socket and core, so that a slice holds whole cores."""
 
     def place(cpu: int) -> tuple[int, ...]:
         topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
@@ -118,8 +123,8 @@ def usable_cores() -> tuple[int, ...]:
     return tuple(sorted(os.sched_getaffinity(0), key=place)) if sys.platform == "linux" else ()
 
 
-def share_of(cores: Sequence[int], positions: Sequence[int], gpus: int) -> tuple[int, ...]:
-    """The cores that go with the GPUs at `positions` among `gpus`: as many for each GPU."""
+def cores_for_gpus(cores: Sequence[int], positions: Sequence[int], gpus: int) -> tuple[int, ...]:
+    """Return the cores of the GPUs at `positions`, when `gpus` GPUs share `cores` equally."""
     if not cores or not positions:
         return ()
     each = len(cores) // gpus
@@ -130,7 +135,9 @@ def share_of(cores: Sequence[int], positions: Sequence[int], gpus: int) -> tuple
     return tuple(sorted(c for p in positions for c in cores[p * each : (p + 1) * each]))
 
 
-def _cut(config: StudyConfig, devices: Sequence[str]) -> tuple[list[Share], list[str]]:
+def _split_devices(
+    config: StudyConfig, devices: Sequence[str]
+) -> tuple[list[DeviceGroup], list[str]]:
     execution = config.execution
     size, notices = worker_size(config, len(devices), "this machine")
     possible = len(devices) // size
@@ -147,12 +154,12 @@ def _cut(config: StudyConfig, devices: Sequence[str]) -> tuple[list[Share], list
     if execution.mode == "sequential" and config.auto_tune:
         # The planner may yet propose a layout over all of them.
         size = len(devices)
-    shares = [(f"worker-{i}", tuple(devices[i * size : (i + 1) * size])) for i in range(count)]
-    return shares, notices
+    groups = [(f"worker-{i}", tuple(devices[i * size : (i + 1) * size])) for i in range(count)]
+    return groups, notices
 
 
 def _usable(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[str], list[str]]:
-    """The largest set of like cards that are free, and why the others are left out."""
+    """Return the largest set of like cards that are free, and why the others are left out."""
     if (listed := config.env.get("CUDA_VISIBLE_DEVICES")) is not None:
         named = [name.strip() for name in listed.split(",")]
         for name in named:

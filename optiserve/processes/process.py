@@ -19,10 +19,10 @@ from typing import IO, Self
 
 from optiserve.processes import watcher
 
-_TAIL_LINES = 400
-_LONGEST_LINE = 65536
+_TAIL_LINES, _LONGEST_LINE = 400, 65536
+"""How many lines `tail` keeps, and the length at which an unfinished line is delivered."""
 _READ_BYTES = 65536
-"""All that a pipe holds."""
+"""The size of one read, which is all that a pipe holds."""
 _GATHER_SECONDS = 0.004
 """The pause after a small read, so that a talkative program is read in blocks."""
 
@@ -59,7 +59,7 @@ class Process:
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._exited = threading.Event()
         self._ended = threading.Event()
-        order = watcher.Order(
+        spec = watcher.CommandSpec(
             argv=list(argv),
             environment=dict(environment),
             cwd=None if cwd is None else str(cwd),
@@ -84,7 +84,7 @@ class Process:
         replies = self._socket.makefile("rb")
         reply = {}
         with contextlib.suppress(ConnectionError):
-            self._socket.sendall(json.dumps(order).encode() + b"\n")
+            self._socket.sendall(json.dumps(spec).encode() + b"\n")
             reply = json.loads(replies.readline() or "{}")
         launcher.wait()
         if "pid" not in reply:
@@ -96,24 +96,24 @@ class Process:
         threading.Thread(target=self._follow_watcher, args=(replies,), daemon=True).start()
 
     def poll(self) -> int | None:
-        """The command's exit status (minus the signal that killed it), or None while it runs."""
+        """Return the exit status (minus the signal that killed it), or None while it runs."""
         return self._status
 
     def wait(self, timeout: float | None = None) -> int | None:
-        """Like `poll`, after waiting for the command to exit. Its children may outlive it."""
+        """Wait for the command to exit, then return as `poll`. Its children may outlive it."""
         self._exited.wait(timeout)
         return self._status
 
     def pids(self) -> list[int]:
-        """The live processes of the tree, orphans and daemons included."""
+        """Return the live processes of the tree, orphans and daemons included."""
         if self._ended.is_set():
             return []
         if sys.platform != "linux":
             return [self.pid] if self._status is None else []
-        return sorted(watcher.members(self._session) - {self._watcher})
+        return sorted(watcher.session_pids(self._session) - {self._watcher})
 
     def tail(self) -> list[str]:
-        """The last few hundred lines of output. They are complete once `stop` has returned."""
+        """Return the last lines of output. They are complete once `stop` has returned."""
         return list(self._tail)
 
     def stop(self, grace: float | None = None) -> None:
@@ -138,18 +138,18 @@ class Process:
     def _read(self, output: io.BufferedReader) -> None:
         # Universal newlines, so that each redraw of a progress bar is a line.
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        decoder, begun = io.IncrementalNewlineDecoder(utf8, translate=True), ""
+        decoder, partial = io.IncrementalNewlineDecoder(utf8, translate=True), ""
         with output:
             while chunk := output.read1(_READ_BYTES):
-                whole, ending, begun = (begun + decoder.decode(chunk)).rpartition("\n")
+                whole, ending, partial = (partial + decoder.decode(chunk)).rpartition("\n")
                 if ending:
                     self._deliver(whole)
-                if len(begun) > _LONGEST_LINE:
-                    self._deliver(begun[:_LONGEST_LINE])
-                    begun = begun[_LONGEST_LINE:]
+                if len(partial) > _LONGEST_LINE:
+                    self._deliver(partial[:_LONGEST_LINE])
+                    partial = partial[_LONGEST_LINE:]
                 if len(chunk) < _READ_BYTES / 4:
                     time.sleep(_GATHER_SECONDS)
-        if rest := begun + decoder.decode(b"", final=True):
+        if rest := partial + decoder.decode(b"", final=True):
             self._deliver(rest.removesuffix("\n"))
 
     def _deliver(self, text: str) -> None:

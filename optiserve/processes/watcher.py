@@ -1,8 +1,8 @@
 """The program that starts one command and ends its whole tree, whatever becomes of the owner.
 
 `process.py` runs this file by path, without site-packages, so that it starts in milliseconds.
-They exchange JSON lines over a socket. The owner sends an order, then perhaps a grace time, which
-means stop. The watcher sends `{"pid"}` or `{"errno"}`, then `{"status"}` once the command exits.
+They exchange JSON lines over a socket. The owner sends a `CommandSpec`, and later a grace time to
+stop it. The watcher sends `{"pid"}` or `{"errno"}`, then `{"status"}` once the command exits.
 The kernel closes the socket when the owner dies, which also means stop.
 """
 
@@ -25,11 +25,13 @@ from typing import TypedDict
 KILL_SECONDS = 30.0
 """A process inside a GPU driver call can take this long to heed SIGKILL."""
 STOP_COMMAND_SECONDS = 60.0
+"""How long the user's stop command may run."""
 _PR_SET_CHILD_SUBREAPER = 36
 _OPEN_FILES = 65535
+"""The open-file limit to ask for, since each request in flight holds a socket."""
 
 
-class Order(TypedDict):
+class CommandSpec(TypedDict):
     argv: list[str]
     environment: dict[str, str]
     cwd: str | None
@@ -39,8 +41,8 @@ class Order(TypedDict):
     stop_command: list[str]
 
 
-def members(session: int) -> set[int]:
-    """The live processes of a session, with their descendants, even those that left it."""
+def session_pids(session: int) -> set[int]:
+    """Return the live processes of a session, and their descendants even if they left it."""
     found = set()
     children: dict[int, list[int]] = {}
     for entry in Path("/proc").glob("[0-9]*"):
@@ -71,9 +73,11 @@ def send_signal(pids: Iterable[int], number: int) -> None:
 
 
 class Watcher:
-    def __init__(self, owner: socket.socket, order: Order) -> None:
+    """Runs the command, reports its exit, and ends its tree when told to or orphaned."""
+
+    def __init__(self, owner: socket.socket, spec: CommandSpec) -> None:
         self.owner = owner
-        self.order = order
+        self.spec = spec
         self.listening = True
         self.deadline = math.inf
         self.signals, wakeup = os.pipe()
@@ -84,34 +88,34 @@ class Watcher:
             signal.signal(number, lambda *_: None)
 
     def run(self) -> None:
-        order = self.order
+        spec = self.spec
         try:
             # A group of its own, so that a command that signals its group spares the watcher.
             self.command = subprocess.Popen(
-                order["argv"],
-                env=order["environment"],
-                cwd=order["cwd"],
-                pass_fds=order["fds"],
+                spec["argv"],
+                env=spec["environment"],
+                cwd=spec["cwd"],
+                pass_fds=spec["fds"],
                 process_group=0,
             )
         except OSError as error:
-            self.tell(errno=error.errno or 0)
+            self.send(errno=error.errno or 0)
             return
-        self.tell(pid=self.command.pid, watcher=os.getpid())
+        self.send(pid=self.command.pid, watcher=os.getpid())
         self.release_files()
         while self.deadline == math.inf:
-            self.listen(None)
+            self.wait_for_event(None)
         self.end_tree(signal.SIGTERM)
-        if order["stop_command"]:
+        if spec["stop_command"]:
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 subprocess.run(
-                    order["stop_command"], env=order["environment"], timeout=STOP_COMMAND_SECONDS
+                    spec["stop_command"], env=spec["environment"], timeout=STOP_COMMAND_SECONDS
                 )
             self.end_tree(signal.SIGKILL)
 
     def release_files(self) -> None:
         """Let the owner see the end of the command's output and channels."""
-        for fd in self.order["fds"]:
+        for fd in self.spec["fds"]:
             os.close(fd)
         nowhere = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nowhere, 1)
@@ -119,34 +123,34 @@ class Watcher:
 
     def end_tree(self, first: int) -> None:
         self.signal_tree(first)
-        # A stopped process would never see it.
+        # A suspended process would never see that signal.
         self.signal_tree(signal.SIGCONT)
         give_up = max(self.deadline, time.monotonic()) + KILL_SECONDS
         while self.reap() and (now := time.monotonic()) < give_up:
             if now >= self.deadline:
                 self.signal_tree(signal.SIGKILL)
-            self.listen(0.05)
+            self.wait_for_event(0.05)
 
     def signal_tree(self, number: int) -> None:
         if sys.platform == "linux":
-            send_signal(members(os.getsid(0)) - {os.getpid()}, number)
+            send_signal(session_pids(os.getsid(0)) - {os.getpid()}, number)
         elif self.command.returncode is None:
             send_signal([-self.command.pid], number)
 
-    def listen(self, timeout: float | None) -> None:
+    def wait_for_event(self, timeout: float | None) -> None:
         """Wait for a child's end or a reason to stop. A later, shorter grace time wins."""
         sources = [self.signals, *([self.owner.fileno()] if self.listening else [])]
         ready = select.select(sources, [], [], timeout)[0]
         graces = []
         if self.signals in ready and set(os.read(self.signals, 4096)) != {signal.SIGCHLD}:
-            graces.append(self.order["grace"])
+            graces.append(self.spec["grace"])
         if self.owner.fileno() in ready:
             try:
                 words = self.owner.recv(4096).split()
             except OSError:
                 words = []
             self.listening = bool(words)
-            graces += [float(word) for word in words] or [self.order["grace"]]
+            graces += [float(word) for word in words] or [self.spec["grace"]]
         self.deadline = min([self.deadline, *(time.monotonic() + grace for grace in graces)])
         self.reap()
 
@@ -161,9 +165,9 @@ class Watcher:
                 return True
             if pid == self.command.pid:
                 self.command.returncode = os.waitstatus_to_exitcode(status)
-                self.tell(status=self.command.returncode)
+                self.send(status=self.command.returncode)
 
-    def tell(self, **message: int) -> None:
+    def send(self, **message: int) -> None:
         with contextlib.suppress(OSError):
             self.owner.sendall(json.dumps(message).encode() + b"\n")
 
@@ -190,9 +194,9 @@ def main() -> None:
     owner = socket.socket(fileno=os.dup(int(sys.argv[1])))
     os.close(int(sys.argv[1]))
     with owner.makefile("rb") as lines:
-        order: Order = json.loads(lines.readline())
-    _set_limits(order["cores"])
-    Watcher(owner, order).run()
+        spec: CommandSpec = json.loads(lines.readline())
+    _set_limits(spec["cores"])
+    Watcher(owner, spec).run()
 
 
 if __name__ == "__main__":

@@ -7,15 +7,17 @@ from typing import Literal, TypeAlias
 
 @dataclass(frozen=True)
 class Progress:
+    """What a step is doing now, and how far it has come."""
+
     phase: str
-    """A word or two: `downloading`, `launching`, `warming up`, `measuring`, `draining`."""
+    """A word or two, such as `downloading`, `launching` or `measuring`."""
     done: int | None = None
     total: int | None = None
 
 
 @dataclass(frozen=True)
 class LogText:
-    """Whole lines, with secrets already redacted."""
+    """Whole lines of a program's output, with secrets already redacted."""
 
     stream: Literal["server", "benchmark"]
     text: str
@@ -23,4 +25,4 @@ class LogText:
 
 Event: TypeAlias = Progress | LogText
 Emit: TypeAlias = Callable[[Event], None]
-"""May be called from any thread."""
+"""The callback that receives events. It may be called from any thread."""

@@ -8,41 +8,41 @@ class Gpu:
     """One device as its driver reports it."""
 
     index: int
-    """In PCI order."""
+    """Its position in PCI order, as `nvidia-smi` shows it."""
     uuid: str
     name: str
     memory_total_gib: float
     memory_free_gib: float
     tenants: int = 0
-    """Processes that hold memory on it now."""
+    """How many processes hold memory on it now."""
     nvlink: bool = False
 
 
 @dataclass(frozen=True)
 class Slot:
-    """The share of a machine that one worker owns, and no other."""
+    """The GPUs, ports and cores that belong to one worker alone."""
 
     name: str
     devices: tuple[str, ...] = ()
-    """Indices or UUIDs, as `CUDA_VISIBLE_DEVICES` takes them. With no driver, only labels."""
+    """Indices or UUIDs for `CUDA_VISIBLE_DEVICES`. Without a driver they are only labels."""
     ports: tuple[int, ...] = ()
     """HTTP ports to try in order. With none, the system picks a free one."""
     internal_port: int | None = None
     """The first of the ports that vLLM may use for its own sockets."""
     cores: tuple[int, ...] = ()
-    """Its CPU cores. With none, it has the machine to itself."""
+    """Its CPU cores, or none if it has the machine to itself."""
     node: str = ""
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What a worker found where it runs."""
+    """The hardware and software that a worker found on its node."""
 
     gpus: tuple[Gpu, ...] = ()
-    """The worker's own devices; empty with no driver."""
+    """The worker's own devices. Without a driver there are none."""
     physical_cores: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
-    """By distribution name."""
+    """The installed version of each distribution, by name."""
 
     @property
     def card(self) -> str | None:

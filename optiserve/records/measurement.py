@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from optiserve.records.notices import (
-    Notice,
-)
+from optiserve.records.notices import Notice
 from optiserve.records.request import LoadLevel
 
 
@@ -13,9 +11,9 @@ class ServerFacts:
     """What a ready server said about itself. None means that it did not say."""
 
     seconds: float
-    """From the launch to the first generated token."""
+    """The time from the launch to the first generated token."""
     command: list[str] = field(default_factory=list)
-    """As it was run, with secrets redacted."""
+    """The command line that was run, with secrets redacted."""
     port: int | None = None
     kv_cache_tokens: int | None = None
     kv_cache_gib: float | None = None
@@ -40,7 +38,7 @@ class ServerCounters:
     waiting_mean: float = 0.0
     waiting_peak: int = 0
     kv_usage_peak: float = 0.0
-    """From 0 to 1."""
+    """The largest share of the KV cache in use, from 0 to 1."""
 
     @property
     def prefix_hit_rate(self) -> float | None:
@@ -53,7 +51,7 @@ class GpuUsage:
 
     memory_peak_gib: float | None = None
     utilization_mean: float | None = None
-    """From 0 to 1."""
+    """The share of the time that the GPUs were busy, from 0 to 1."""
     energy_joules: float | None = None
     watts: float | None = None
 
@@ -64,7 +62,7 @@ class Backlog:
 
     waiting: int | None = None
     in_flight: int | None = None
-    """Running and waiting together."""
+    """The limit on running and waiting requests together."""
 
     def exceeded(self, running: int, waiting: int) -> bool:
         return (self.waiting is not None and waiting > self.waiting) or (
@@ -78,11 +76,11 @@ class Measurement:
 
     levels: list[LoadLevel]
     seconds: float
-    """The whole step, on the engine's own clock."""
+    """The length of the whole step, on the engine's own clock."""
     counters: ServerCounters | None = None
     gpu: GpuUsage | None = None
     abandoned: bool = False
-    """It passed its `Backlog` and was ended early; `levels` holds what could be kept."""
+    """Whether it passed its `Backlog` and was ended early, leaving `levels` incomplete."""
     warnings: list[Notice] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     """Text to keep beside it by file name, such as the load generator's raw JSON."""
@@ -100,8 +98,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The end of the user's own `quality.command`."""
+    """The exit status and last lines of output of the user's `quality.command`."""
 
     exit_status: int
     output: str
-    """The last lines that it printed."""

@@ -43,7 +43,8 @@ with pool_of(config) as (worker,):
 
 
 def pool_of(config):
-    return ray_workers(config, local_slots(config, [])[0], functools.partial(VllmEngine, config))
+    slots, _ = local_slots(config, [])
+    return ray_workers(config, slots, functools.partial(VllmEngine, config), print)
 
 
 def living(processes, within=0):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optiserve.cluster.nodes import Node, NoRoom, assign
-from optiserve.cluster.slots import local_slots, share_of
+from optiserve.cluster.nodes import GpusReserved, Node, assign
+from optiserve.cluster.slots import cores_for_gpus, local_slots
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Gpu
 from optiserve.study.loading import parse_config
@@ -108,7 +108,7 @@ def test_fault_05_workers_share_no_port_of_either_kind():
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.integers(1, 200), st.integers(1, 16))
 def test_each_gpu_gets_as_many_cores_and_none_is_shared_if_there_are_enough(cores, gpus):
-    shares = [share_of(range(cores), [position], gpus) for position in range(gpus)]
+    shares = [cores_for_gpus(range(cores), [position], gpus) for position in range(gpus)]
     used = [core for share in shares for core in share]
     assert len({len(share) for share in shares}) == 1
     assert len(set(used)) == min(len(used), cores) >= cores / 2
@@ -152,4 +152,4 @@ def test_a_request_that_no_node_can_meet_says_why(nodes, server, worker, waits, 
     workers = [{"name": "w", **worker}] if worker else []
     with pytest.raises(InputError) as caught:
         seats(nodes, server, gpu_allocation={"workers": workers})
-    assert (quote in str(caught.value), isinstance(caught.value, NoRoom)) == (True, waits)
+    assert (quote in str(caught.value), isinstance(caught.value, GpusReserved)) == (True, waits)

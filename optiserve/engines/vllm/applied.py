@@ -8,7 +8,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,22 +52,24 @@ class SelfReport:
     config: Mapping[str, Any] = field(default_factory=dict)
     """The resolved configuration from `/server_info`, which needs development mode."""
     cache_labels: Mapping[str, str] = field(default_factory=dict)
-    """Those of `vllm:cache_config_info`, which `disable-log-stats` hides."""
+    """The labels of `vllm:cache_config_info`, which `disable-log-stats` hides."""
     context: int | None = None
-    """From `/v1/models`."""
+    """The context length that `/v1/models` gives."""
 
 
 @dataclass(frozen=True)
 class Difference:
+    """One flag whose value on the server is not the one that was asked for."""
+
     flag: str
     asked: FlagValue
     reported: object
     overruled: bool
-    """The parser read the value that was asked for, and vLLM then changed it."""
+    """Whether the parser read the value that was asked for, and vLLM then changed it."""
 
     @property
     def is_block_size_raised(self) -> bool:
-        """For a hybrid model, vLLM takes the block size as a floor."""
+        """Whether vLLM only raised the block size, which is a floor for a hybrid model."""
         asked, reported = self.asked, self.reported
         raised = isinstance(asked, int) and isinstance(reported, int) and reported > asked
         return self.flag == "block-size" and self.overruled and raised
@@ -79,7 +81,7 @@ class Difference:
 
 
 def differences(settings: Settings, help: FlagHelp, report: SelfReport) -> list[Difference]:
-    """Each setting that the server says it has another value of."""
+    """Return each setting for which the server reports another value."""
     parsed, resolved = _parsed(report.arguments), _resolved(report)
     found = []
     for name, written in merge_dotted(settings).items():
@@ -100,7 +102,7 @@ def differences(settings: Settings, help: FlagHelp, report: SelfReport) -> list[
 
 
 def _parsed(arguments: str | None) -> dict[str, object] | None:
-    """The line is a Python dictionary's `repr`, in which only some values are literals."""
+    """Read the logged arguments: a dictionary's `repr`, in which only some values are literals."""
     source = _TEXT_OR_OBJECT.sub(lambda found: found[1] or "...", arguments or "")
     try:
         tree = ast.parse(source, mode="eval").body
@@ -129,19 +131,16 @@ def _default(flag: Flag) -> object:
 
 
 def _resolved(report: SelfReport) -> dict[str, list[object]]:
-    """By flag, the values of which one must be the value that was asked for."""
+    """Return, for each flag, the final values of which one must match what was asked for."""
     labels = {name: _literal(text) for name, text in report.cache_labels.items()}
     sections = {name: dict(report.config.get(name) or {}) for name in _RESOLVED}
     sections["cache_config"] |= labels
     if report.context is not None:
         sections["model_config"]["max_model_len"] = report.context
-
-    def fields() -> Iterator[tuple[str, object]]:
-        yield from (report.config.get("scheduler_config") or {}).items()
-        for name, section in sections.items():
-            yield from ((key, section[key]) for key in _RESOLVED[name] if key in section)
-
-    values = {_FLAG_OF_FIELD.get(key, key): [value] for key, value in fields()}
+    fields = dict(report.config.get("scheduler_config") or {})
+    for name, section in sections.items():
+        fields |= {key: section[key] for key in _RESOLVED[name] if key in section}
+    values = {_FLAG_OF_FIELD.get(key, key): [value] for key, value in fields.items()}
     # A model with several kinds of layer reports the smallest of their blocks as its block size.
     if attention := sections["cache_config"].get("effective_attention_block_size"):
         values.setdefault("block_size", []).append(attention)
@@ -152,7 +151,7 @@ def _resolved(report: SelfReport) -> dict[str, list[object]]:
 
 
 def _agrees(asked: object, reported: object) -> bool:
-    """False only for values that are comparable and differ, since a difference ends the study."""
+    """Return False only for comparable values that differ, since a difference ends the study."""
     hidden = isinstance(reported, str) and (REDACTED in reported or reported == "***")
     asked, reported = _plain(asked), _plain(reported)
     if hidden or reported is _UNREADABLE or asked in ("none", [], {}):
@@ -172,7 +171,7 @@ def _agrees(asked: object, reported: object) -> bool:
 
 
 def _plain(value: object) -> object:
-    """One spelling for each value: `8K` is 8192, and `half` is `torch.float16`."""
+    """Return one spelling for each value: `8K` is 8192, and `half` is `torch.float16`."""
     if not isinstance(value, str):
         return "none" if value is None else value
     if value.startswith("{"):

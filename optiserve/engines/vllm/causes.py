@@ -1,4 +1,4 @@
-"""Who is to blame for an error in a server's log, and what mends a machine that is."""
+"""The known errors in a server's log, each with its kind of failure and its remedy."""
 
 import re
 from dataclasses import dataclass
@@ -148,6 +148,6 @@ def is_exception(line: str) -> bool:
 
 
 def cause_of(line: str) -> Cause | None:
-    """What an error line, without its prefix, says went wrong."""
+    """Return the cause that an error line shows, if any. The line must have no log prefix."""
     cause = next(cause for cause, matcher in _MATCHERS if matcher.search(line))
     return cause if cause.kind not in _ONLY_IF_RAISED or is_exception(line) else None

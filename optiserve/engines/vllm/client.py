@@ -9,10 +9,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from optiserve.records.measurement import Completion
 
-_TIMEOUT = 10.0
-_INFO_TIMEOUT = 60.0
-"""To describe itself, a server first runs `pip list`, `nvidia-smi` and a dozen other programs."""
+_TIMEOUT, _INFO_TIMEOUT = 10.0, 60.0
+"""The seconds for an answer, and for `/server_info`, which first runs a dozen other programs."""
 _TOP_LOGPROBS = 5
+"""How many of the likeliest tokens the quality check gets for each position."""
 # vLLM's page has hundreds of histogram lines, and parsing them all would cost the server its CPU.
 _WANTED = (
     *("vllm:num_requests_", "vllm:num_preemptions", "vllm:prefix_cache_", "vllm:cache_config"),
@@ -40,7 +40,7 @@ class ServerState:
     prefix_hits: int
     prefix_queries: int
     tokens: int
-    """Prompt and output tokens so far."""
+    """The prompt and output tokens that the server has processed so far."""
     cache_config: dict[str, str]
 
     @property
@@ -49,7 +49,7 @@ class ServerState:
 
 
 class Client:
-    """Safe from any thread. It keeps no connection, so none can go stale between calls."""
+    """An HTTP client for one server. It is thread-safe, and keeps no connection to go stale."""
 
     def __init__(self, base_url: str, model: str, api_key: str | None, health_path: str) -> None:
         self._model = model
@@ -65,7 +65,7 @@ class Client:
         )
 
     def health(self) -> bool | None:
-        """None if it is too busy to say."""
+        """Return whether the server is healthy, or None if it is too busy to answer."""
         try:
             return self._http.get(self._health_path).is_success
         except httpx.TimeoutException:
@@ -74,7 +74,7 @@ class Client:
             return False
 
     def state(self, timeout: float = _TIMEOUT) -> ServerState | None:
-        """None if there is no answer, or no engine metrics in it (`disable-log-stats`)."""
+        """Read `/metrics`. Return None if it does not answer or `disable-log-stats` is set."""
         try:
             return parse_state(self._http.get("/metrics", timeout=timeout).text)
         except (httpx.HTTPError, ValueError):
@@ -87,7 +87,7 @@ class Client:
             return None
 
     def resolved_config(self) -> dict[str, Any]:
-        """vLLM's whole configuration. It is empty unless the server is in development mode."""
+        """Return vLLM's whole configuration, which is empty outside development mode."""
         try:
             reply = self._http.get("/server_info?config_format=json", timeout=_INFO_TIMEOUT)
             config = reply.json()["vllm_config"]
@@ -96,7 +96,7 @@ class Client:
         return config if isinstance(config, dict) else {}
 
     def reset_prefix_cache(self) -> bool | None:
-        """Whether the cache is empty now; None if the server has no such route."""
+        """Return whether the cache was emptied, or None if the server has no such route."""
         try:
             reply = self._http.post("/reset_prefix_cache")
             if reply.is_client_error:
@@ -140,6 +140,7 @@ class Client:
 
 
 def parse_state(page: str) -> ServerState | None:
+    """Read the text of `/metrics`. Return None if it holds no engine metrics."""
     values: dict[str, list[float]] = defaultdict(list)
     cache_config: dict[str, str] = {}
     wanted = "\n".join(line for line in page.splitlines() if line.startswith(_WANTED))

@@ -6,15 +6,13 @@ the same. Launches of other configurations, and of those already compiled, go ah
 """
 
 import fcntl
-import hashlib
-import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
 from optiserve.config.secrets import redact_settings
-from optiserve.engines.vllm.environment import compile_root
+from optiserve.engines.vllm.environment import cache_key, compile_root
 from optiserve.flags.json_fields import merge_dotted
 from optiserve.records.candidate import Settings
 
@@ -30,6 +28,7 @@ _OUTSIDE_THE_KEY = (
     *("async-scheduling", "stream-interval", "max-num-active-seqs", "max-num-scheduled-tokens"),
 )
 _POLL_SECONDS = 0.2
+"""How often a waiting launch tries the lock again."""
 
 
 @contextmanager
@@ -39,9 +38,10 @@ def turn_to_compile(
     environment: Mapping[str, str],
     while_waiting: Callable[[], None],
 ) -> Iterator[None]:
-    """Enter before a launch, and leave once it is ready. `while_waiting` may raise to give up.
+    """Hold the lock for compiling these settings, from before a launch until it is ready.
 
-    `installation` is any JSON data that tells this model and vLLM from others.
+    `installation` is any JSON data that tells this model and vLLM from others. `while_waiting` is
+    called between tries, and may raise to give up.
     """
     if settings.get("enforce-eager"):
         yield
@@ -52,15 +52,15 @@ def turn_to_compile(
     )
     # Beside what vLLM compiles, so that whoever clears that clears these too.
     folder = compile_root(environment) / "torch_compile_cache" / "optiserve"
-    lock = folder / f"{_digest(installation, [flags.get(name) for name in _IN_THE_KEY])}.lock"
+    lock = folder / f"{cache_key(installation, [flags.get(name) for name in _IN_THE_KEY])}.lock"
     keyed = {name: value for name, value in flags.items() if name not in _OUTSIDE_THE_KEY}
-    compiled = folder / f"{_digest(installation, keyed, variables)}.compiled"
+    compiled = folder / f"{cache_key(installation, keyed, variables)}.compiled"
     with ExitStack() as stack:
         # Where nothing can be written or locked, vLLM's own complaint says more than ours would.
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(lock.open("a"))
-            while not compiled.exists() and not _locks(file):
+            while not compiled.exists() and not _try_lock(file):
                 while_waiting()
                 time.sleep(_POLL_SECONDS)
         yield
@@ -68,13 +68,9 @@ def turn_to_compile(
             compiled.touch()
 
 
-def _locks(file: IO[str]) -> bool:
+def _try_lock(file: IO[str]) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

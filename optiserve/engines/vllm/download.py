@@ -1,4 +1,4 @@
-"""The program that puts one Hub repository in the cache: `download.py ORDER`, an `Order` as JSON.
+"""The program that puts one Hub repository in the cache. Its argument is a `DownloadSpec` as JSON.
 
 It is a program because the Hub library reads the user's environment once, on import, and because
 a download must end with the study. Its last line is `RESULT` and a JSON object: `folder`, or else
@@ -26,16 +26,16 @@ _WEIGHTS = {
 _TRAINING_STATE = ("training_args.bin", "optimizer.*", "scheduler.pt", "scaler.pt")
 
 
-class Order(TypedDict):
+class DownloadSpec(TypedDict):
     repository: str
     revision: str | None
     cache_dir: str | None
     load_format: str
-    """As vLLM's flag. With `dummy`, only the configuration and the tokenizer are wanted."""
+    """The value of vLLM's flag. With `dummy`, only the configuration and tokenizer are fetched."""
 
 
 def weight_files(names: Collection[str], load_format: str, read: Callable[[str], str]) -> list[str]:
-    """The weights that vLLM would load from a repository with these files: one format only."""
+    """Return the weight files, all of one format, that vLLM would load from among `names`."""
     for pattern in _WEIGHTS.get(load_format, _WEIGHTS["auto"][1:]):
         found = [
             name
@@ -56,8 +56,8 @@ def weight_files(names: Collection[str], load_format: str, read: Callable[[str],
     return []
 
 
-def is_whole(folder: Path, load_format: str) -> bool:
-    """Whether a cached snapshot has all that is needed. A planner may have fetched only part."""
+def is_complete(folder: Path, load_format: str) -> bool:
+    """Return whether a cached snapshot has all that is needed. The planner fetches only part."""
     names = {path.name for path in folder.iterdir() if path.exists()}
     if load_format == "dummy":
         return bool(names & {"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"})
@@ -66,10 +66,11 @@ def is_whole(folder: Path, load_format: str) -> bool:
     return len(weights) >= max(shards, default=1) and all((folder / n).exists() for n in weights)
 
 
-def fetch(order: Order) -> str:
+def fetch(spec: DownloadSpec) -> str:
+    """Return the repository's folder in the cache, after downloading whatever it lacks."""
     import huggingface_hub as hub
 
-    repository, revision, cache_dir = order["repository"], order["revision"], order["cache_dir"]
+    repository, revision, cache_dir = spec["repository"], spec["revision"], spec["cache_dir"]
 
     def snapshot(files: list[str], offline: bool = False) -> Path:
         return Path(
@@ -85,7 +86,7 @@ def fetch(order: Order) -> str:
 
     try:
         folder = snapshot([], offline=True)
-        if is_whole(folder, order["load_format"]):
+        if is_complete(folder, spec["load_format"]):
             return str(folder)
     except FileNotFoundError:
         pass
@@ -94,7 +95,7 @@ def fetch(order: Order) -> str:
     # The weights come last, so that a snapshot that has them has everything.
     small = [n for n in names if any(fnmatch(n, pattern) for pattern in _SMALL_FILES)]
     folder = snapshot([n for n in small if "/" not in n or n.endswith((".py", ".jinja"))])
-    if weights := weight_files(names, order["load_format"], lambda n: (folder / n).read_text()):
+    if weights := weight_files(names, spec["load_format"], lambda n: (folder / n).read_text()):
         folder = snapshot(weights)
     return str(folder)
 

@@ -1,5 +1,7 @@
 """The environment of a server: the user's own, and what a study needs on top of it."""
 
+import hashlib
+import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -18,19 +20,27 @@ _READY_SECONDS = 600
 """How long several API servers wait for their engines, unless told otherwise."""
 _GIB = 2**30
 _CPU_FRACTION = 0.92
-"""Of all memory, which the CPU build takes by default and will not start without."""
+"""The share of all memory that the CPU build takes by default, and will not start without."""
 _CPU_PROCESSES_GIB = 3
-_CPU_CACHE_GIB = 4
+"""The memory that we allow for the CPU build's own processes."""
+_CPU_CACHE_GIB, _CPU_CACHE_SHARE = 4, 1 / 8
+"""The most KV cache that we give the CPU build, in GiB and as a share of all memory."""
 
 
 def cache_folder(environment: Mapping[str, str]) -> Path:
+    """Return optiserve's own cache folder."""
     if chosen := environment.get("OPTISERVE_CACHE_DIR"):
         return Path(chosen)
     return _user_cache(environment) / "optiserve"
 
 
+def cache_key(*parts: object) -> str:
+    """Return a file name that stands for this JSON data."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
 def compile_root(environment: Mapping[str, str]) -> Path:
-    """Where a vLLM with this environment keeps what it has compiled."""
+    """Return where a vLLM with this environment keeps what it has compiled."""
     return Path(
         environment.get("VLLM_CACHE_ROOT") or _user_cache(environment) / "vllm"
     ).expanduser()
@@ -53,7 +63,7 @@ def server_environment(
     devices: Sequence[str],
     host: str,
 ) -> dict[str, str]:
-    """Lowest first: our defaults, the `user`'s variables, the worker's share, the `study`'s."""
+    """Layer our defaults, the `user`'s variables, the slot's and the `study`'s, in that order."""
     given = {**user, **study}
     # Describing itself, the server runs `pip list`, which may ask the package index for news.
     defaults = {**SILENT, "PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
@@ -68,20 +78,20 @@ def server_environment(
     if not spans_nodes:
         defaults |= _LOOPBACK
     if is_loopback(host):
-        # It opens the route that resets the prefix cache, and others that run arbitrary calls.
+        # This opens the route that resets the prefix cache, and others that run arbitrary calls.
         defaults["VLLM_SERVER_DEV_MODE"] = "1"
     share = {}
     if devices:
         share = {"CUDA_VISIBLE_DEVICES": ",".join(devices), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     environment = {**defaults, **user, **share, **study}
     if slot.internal_port is not None:
-        # Even over the study's own value, which every worker would otherwise share.
+        # This overrides the study's own value too, which every worker would otherwise share.
         environment["VLLM_PORT"] = str(slot.internal_port)
     return environment
 
 
 def with_program_folder(environment: Mapping[str, str], program: str) -> dict[str, str]:
-    """With the folder of the `vllm` program on PATH, as if its environment had been activated.
+    """Add the folder of the `vllm` program to PATH, as activating its environment would.
 
     pip puts `ninja` there, and vLLM turns FlashInfer's kernels off if it cannot find that.
     """
@@ -97,7 +107,7 @@ def api_servers(settings: Settings) -> int:
 
 
 def ready_limit(settings: Settings, startup: float) -> dict[str, str]:
-    """The variable that makes API servers wait for their engines as long as the study does.
+    """Return the variable that makes API servers wait for their engines as long as the study.
 
     It is part of the compile cache's key, so it is left unset wherever it changes nothing.
     """
@@ -107,16 +117,17 @@ def ready_limit(settings: Settings, startup: float) -> dict[str, str]:
 
 
 def cpu_cache_gib(shares_machine: bool) -> int | None:
-    """A KV cache size for the CPU build, or None if it can start with its own default."""
+    """Return a KV cache size for the CPU build, or None if it can start with its own default."""
     memory = psutil.virtual_memory()
     spare = memory.available - _CPU_PROCESSES_GIB * _GIB
     if not shares_machine and spare > _CPU_FRACTION * memory.total:
         return None
     # From the total, so that a resumed study meets the same size.
-    return max(1, min(_CPU_CACHE_GIB, int(memory.total / _GIB / 8)))
+    return max(1, min(_CPU_CACHE_GIB, int(memory.total / _GIB * _CPU_CACHE_SHARE)))
 
 
 def sizes_cpu_cache(settings: Settings, environment: Mapping[str, str]) -> bool:
+    """Return whether the user has already chosen the size of the CPU build's KV cache."""
     flags = ("kv-cache-memory-bytes", "gpu-memory-utilization", "device-memory-utilization")
     return bool(environment.get("VLLM_CPU_KVCACHE_SPACE")) or any(
         settings.get(flag) is not None for flag in flags

@@ -2,9 +2,7 @@
 
 import contextlib
 import fcntl
-import hashlib
 import importlib.metadata
-import json
 import os
 import re
 import shutil
@@ -16,29 +14,29 @@ from pathlib import Path
 from optiserve.config.flag_checks import check_flags
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
-from optiserve.engines.vllm.environment import SILENT, cache_folder
+from optiserve.engines.vllm.environment import SILENT, cache_folder, cache_key
 from optiserve.flags.help import FlagHelp
 from optiserve.processes.process import Process
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Slot
 
 _ANSWER_SECONDS = 600.0
-"""A wrapper may first have to pull its image."""
+"""How long `--version` or `--help` may take. A wrapper may first have to pull its image."""
 _VERSION = re.compile(r"(?:vllm )?v?(\d+\.\d+[\w.+-]*)", re.I)
 
 
 @dataclass(frozen=True)
 class InstalledVllm:
     command: tuple[str, ...]
-    """It may hold placeholders: see `fill_in`."""
+    """The words that run it, which may hold the placeholders of `fill_in`."""
     version: str
     help: FlagHelp
 
 
 def find_vllm(config: StudyConfig, environ: Mapping[str, str]) -> InstalledVllm | None:
-    """None if there is no such program; `InputError` if there is one and it does not work.
+    """Return the study's `vllm` program, or None. Raise `InputError` if it is there but broken.
 
-    Its help takes vLLM many seconds, so that is kept on disk by program and version.
+    vLLM takes many seconds to print its help, so that is kept on disk by program and version.
     """
     environment = {**SILENT, **environ, **config.env}
     command = _locate(config.execution.vllm_command, environment)
@@ -58,8 +56,7 @@ def find_vllm(config: StudyConfig, environ: Mapping[str, str]) -> InstalledVllm 
             raise InputError(Redactor.of(config, environ).text(message)) from None
 
     version = _packaged_version(command) or _printed_version(ask("--version"))
-    identity = [command, version, Path(command[0]).stat().st_mtime_ns]
-    name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+    name = cache_key(command, version, Path(command[0]).stat().st_mtime_ns)
     path = cache_folder(environment) / "help" / f"{name}.txt"
     return InstalledVllm(
         command, version, FlagHelp.parse(_cached(path, lambda: ask("serve", "--help=all")))
@@ -67,7 +64,7 @@ def find_vllm(config: StudyConfig, environ: Mapping[str, str]) -> InstalledVllm 
 
 
 def require_vllm(config: StudyConfig, environ: Mapping[str, str], place: str = "") -> InstalledVllm:
-    """Raises `InputError` unless the program is there and takes the study's flags."""
+    """Return the `vllm` program, or raise `InputError` if it is missing or lacks a study's flag."""
     found = find_vllm(config, environ)
     if found is None:
         program = (config.execution.vllm_command or ["vllm"])[0]
@@ -94,7 +91,7 @@ def _locate(given: Sequence[str] | None, environment: Mapping[str, str]) -> tupl
 
 
 def _packaged_version(command: Sequence[str]) -> str | None:
-    """From the metadata beside vLLM's own script, which spares importing torch."""
+    """Read the version from the metadata beside vLLM's script, which spares importing torch."""
     script = Path(command[0]).resolve()
     with contextlib.suppress(OSError), script.open("rb") as file:
         if len(command) == 1 and b"from vllm.entrypoints" in file.read(4096):
@@ -108,7 +105,7 @@ def _packaged_version(command: Sequence[str]) -> str | None:
 
 
 def _printed_version(output: str) -> str:
-    """It stands alone on a line, among log lines."""
+    """Find the version in the output of `--version`, where it has a line among log lines."""
     found = [m[1] for line in output.splitlines() if (m := _VERSION.fullmatch(line.strip()))]
     return found[-1] if found else "unknown"
 
@@ -125,7 +122,7 @@ def _output(argv: list[str], environment: Mapping[str, str]) -> str:
 
 
 def _cached(path: Path, make: Callable[[], str]) -> str:
-    """Workers wait for the one that is making it. A folder that cannot be written costs time."""
+    """Return the text at `path`, which one worker makes while others wait. Saving it may fail."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, UnicodeError):
             path.parent.mkdir(parents=True, exist_ok=True)

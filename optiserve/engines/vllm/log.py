@@ -46,6 +46,7 @@ _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGBUS: ", as when /dev/shm is too small",
 }
 _LONGEST_QUOTE = 500
+"""The most characters of a log line that a message quotes."""
 
 # A log can have millions of lines, so patterns are tried only on those that hold one of these.
 _FACT_WORDS = (
@@ -54,11 +55,10 @@ _FACT_WORDS = (
     " not installed",
 )
 _ERROR_WORDS = ("rror", "xception", "emory", "/dev/shm", _OPTIONAL_IMPORT)
-_MOST_FACT_LINES = 20_000
-_MOST_ERROR_LINES = 10_000
-"""Between two signs of health. A cause that comes after so many is still found in the tail."""
+_MOST_FACT_LINES, _MOST_ERROR_LINES = 20_000, 10_000
+"""The most lines tried at start-up, and between signs of health. The tail holds later causes."""
 _TAIL_CHARACTERS = 500_000
-"""The end of the log, every line of which is read once the server is dead."""
+"""How much of the log's end is kept, to be read in full once the server is dead."""
 
 
 class ServerLog:
@@ -85,12 +85,12 @@ class ServerLog:
             self.last_line = last[:_LONGEST_QUOTE]
 
     def mark_healthy(self) -> None:
-        """The server works, so no line so far is the cause of a later death."""
+        """Record that the server works, so that no line so far is blamed for a later death."""
         self._fact_lines_left = 0
         self._errors = _Errors()
 
     def failure(self, status: int | None) -> Failure:
-        """Why the server is dead. `status` is None if its process was still there."""
+        """Return why the server is dead. `status` is None if its process was still there."""
         if found := self._errors.failure():
             return found
         if status is None:
@@ -159,7 +159,7 @@ class _Errors:
 
 
 def _split(line: str) -> tuple[str | None, str]:
-    """A line's level, and its text without the process, the time and the source file."""
+    """Return a line's level, and its text without the process, the time and the source file."""
     line = _COLOUR.sub("", line)
     prefix = _PREFIX.match(line)
     assert prefix is not None
@@ -167,7 +167,7 @@ def _split(line: str) -> tuple[str | None, str]:
 
 
 def _lines_with(words: Sequence[str], text: str, most: int) -> Iterator[str]:
-    """In order, the first `most` lines that hold any of the words."""
+    """Return the first `most` lines that hold any of the words, in order."""
     spans = set()
     for word in words if most > 0 else ():
         end = 0

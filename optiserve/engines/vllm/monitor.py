@@ -18,13 +18,12 @@ from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Gpu
 from optiserve.records.measurement import Backlog, GpuUsage, ServerCounters
 
-_QUICK_SECONDS = 0.1
-_SLOW_SECONDS = 0.5
-"""Each look costs the API server some CPU, so only a load's first seconds get quick ones."""
-_QUICK_SAMPLES = 20
+_QUICK_SAMPLES, _QUICK_SECONDS, _SLOW_SECONDS = 20, 0.1, 0.5
+"""Each sample costs the API server some CPU, so only a load's first samples come quickly."""
 _SCRAPE_SECONDS = 2.0
-_RECENT_SECONDS = 20.0
-_ENDING_SECONDS = 3.0
+"""How long a sample waits for `/metrics`."""
+_RECENT_SECONDS, _ENDING_SECONDS = 20.0, 3.0
+"""A timeout is judged by the samples just before it, and those taken while the client is ended."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,11 @@ class _Sample:
     state: ServerState | None
     readings: list[Reading]
     connections: int
-    """Open to a server without metrics, shortly before the time limit; otherwise 0."""
+    """The open connections. They are counted only without metrics and near the time limit."""
 
 
 class Monitor:
-    """Samples for as long as it is entered. Calls `abandon` if the load has become pointless."""
+    """Samples the server while it is entered, and calls `abandon` if the load is pointless."""
 
     def __init__(
         self,
@@ -89,8 +88,7 @@ class Monitor:
         return gpu_usage([(sample.moment, sample.readings) for sample in self._under_load()])
 
     def blame(self) -> StepFailed | None:
-        """After the load ran out of time: the server's fault, or None if it is the client's."""
-        # The last samples were taken while the client was being ended.
+        """Return the server's failure after a load timed out, or None if the client is at fault."""
         since = max(self._last_stretch, time.monotonic() - self._window - _ENDING_SECONDS)
         recent = [sample for sample in self._samples if sample.moment >= since]
         states = [sample.state for sample in recent if sample.state]
@@ -137,7 +135,7 @@ class Monitor:
     def _without_stale_counts(
         self, state: ServerState | None, last: ServerState | None
     ) -> ServerState | None:
-        """Where gauges can go stale, only a recent token vouches for them."""
+        """Zero the gauges if they can go stale and the server has made no recent token."""
         if state is None or not self._server.gauges_go_stale:
             return state
         if last and state.tokens != last.tokens:
@@ -147,12 +145,12 @@ class Monitor:
         return replace(state, running=0, waiting=0, kv_usage=0.0)
 
     def _under_load(self) -> list[_Sample]:
-        """The samples without the time that the client took to start and to write its report."""
+        """Return the samples from the first request in flight to the last."""
         busy = [i for i, s in enumerate(self._samples) if s.state and s.state.in_flight]
         return self._samples[busy[0] : busy[-1] + 1] if busy else self._samples
 
     def _mean(self, gauge: Callable[[ServerState], int]) -> float:
-        """Over time, since samples are not evenly spaced."""
+        """Return a gauge's mean, weighted by time since samples are not evenly spaced."""
         points = [(s.moment, gauge(s.state)) for s in self._under_load() if s.state]
         if len(points) < 2:
             return float(points[0][1]) if points else 0.0

@@ -13,12 +13,12 @@ _EVERY_INTERFACE = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
 
 
 def reachable_host(host: str) -> str:
-    """Where to send requests for a server that listens on `host`."""
+    """Return where to send requests for a server that listens on `host`."""
     return _EVERY_INTERFACE.get(host, host)
 
 
 def free_port(host: str, ports: Sequence[int]) -> int:
-    """The first of `ports` that can be bound; with none given, one of the system's choice."""
+    """Return the first of `ports` that can be bound or, with none given, the system's choice."""
     for port in ports or [0]:
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -43,7 +43,7 @@ def free_port(host: str, ports: Sequence[int]) -> int:
 
 
 def accepts(host: str, port: int) -> bool:
-    """Whether anything listens there. It is sent nothing."""
+    """Return whether anything listens at this address, without sending it any data."""
     try:
         socket.create_connection((host, port), timeout=1).close()
     except OSError:
@@ -52,7 +52,7 @@ def accepts(host: str, port: int) -> bool:
 
 
 def listens(pids: Iterable[int], port: int) -> bool:
-    """Whether one of these processes holds the listening socket."""
+    """Return whether one of these processes holds the listening socket."""
     for pid in pids:
         with contextlib.suppress(psutil.Error):
             sockets = psutil.Process(pid).net_connections("tcp")
@@ -62,7 +62,7 @@ def listens(pids: Iterable[int], port: int) -> bool:
 
 
 def processes_ending_in(arguments: Sequence[str]) -> list[int]:
-    """The processes whose command line ends in these words, those inside containers included."""
+    """Return the processes whose command line ends in these words, even inside containers."""
     return [
         process.pid
         for process in psutil.process_iter(["cmdline"])
@@ -71,7 +71,7 @@ def processes_ending_in(arguments: Sequence[str]) -> list[int]:
 
 
 def connections_to(port: int) -> int:
-    """How many connections clients on this machine hold to `port`."""
+    """Return how many connections clients on this machine hold to `port`."""
     with contextlib.suppress(psutil.Error):
         sockets = psutil.net_connections("tcp")
         return sum(s.status == psutil.CONN_ESTABLISHED and s.raddr[1:] == (port,) for s in sockets)

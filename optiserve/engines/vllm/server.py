@@ -19,19 +19,18 @@ from optiserve.processes.process import Process
 from optiserve.records.candidate import Settings
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.measurement import ServerFacts
-from optiserve.records.notices import (
-    Notice,
-    TrialWarning,
-)
+from optiserve.records.notices import Notice, TrialWarning
 
 _POLL_SECONDS = 0.05
-_PROBE_SECONDS = 120.0
-"""A first request may have kernels to compile."""
+"""The pause between checks while a server starts, drains or resets its cache."""
+_LEAST_PROBE_SECONDS, _PROBE_SECONDS = 2.0, 120.0
+"""The shortest and longest wait for a first request, which may have kernels to compile."""
 _ORPHAN_GRACE = 3.0
+"""The seconds that a dying server's processes get to log the cause and exit."""
 _WARM_UP_PROMPTS = ("One, two, three,", "Monday, Tuesday and", "The capital of France is")
 _WARM_UP_TOKENS = 4
 STILL_SECONDS = 2.0
-"""Longer than any step, so a server that has made no token for so long has no request."""
+"""No engine step takes this long, so a server with no token for so long has no request."""
 _OUR_POLLING = re.compile(r'"GET /(metrics|health) HTTP/[\d.]+" 200')
 
 
@@ -43,10 +42,10 @@ class Invocation:
     """The `vllm` program, or the wrapper that runs it."""
     arguments: list[str]
     settings: Settings
-    """What `arguments` are meant to set."""
+    """The settings that `arguments` are meant to apply."""
     environment: Mapping[str, str]
     host: str
-    """Where to reach it."""
+    """The address to send requests to."""
     port: int
     target: Target
     cores: Sequence[int]
@@ -58,7 +57,7 @@ class Invocation:
 
 
 class Server:
-    """Starts at once. Whatever finds it dead raises `StepFailed` with the line that caused it."""
+    """A server that starts when built. A method that finds it dead raises `StepFailed`."""
 
     def __init__(
         self,
@@ -91,16 +90,16 @@ class Server:
 
     @property
     def gauges_go_stale(self) -> bool:
-        """Each step reports to one of several API servers, and an idle engine to none of them."""
+        """Whether it has several API servers, to none of which an idle engine reports."""
         return api_servers(self.invocation.settings) > 1
 
     def wait_until_ready(self, limit: float) -> float:
-        """Return the seconds from the launch to its first token."""
+        """Wait for the server's first token, and return the seconds since its launch."""
         deadline = self._started + limit
         self._wait_for_port(deadline, limit)
         while not self.client.health():
             self._pause(deadline, f"{self._execution.health_path} did not answer 200", limit)
-        patience = min(_PROBE_SECONDS, max(deadline - time.monotonic(), 2.0))
+        patience = min(_PROBE_SECONDS, max(deadline - time.monotonic(), _LEAST_PROBE_SECONDS))
         try:
             self.client.generate("Hello", 1, patience)
         except NoAnswer as error:
@@ -137,18 +136,18 @@ class Server:
         )
 
     def facts(self, seconds: float, command: list[str], warnings: list[Notice]) -> ServerFacts:
-        """From `/metrics` where it has them, since a quiet log level hides the start-up lines."""
+        """Gather the server's figures. `/metrics` comes first, since a quiet log hides them."""
         state = self.client.state()
         cache = state.cache_config if state else {}
         logged = self._log.figures
 
-        def whole(label: str, figure: str = "") -> int | None:
+        def count(label: str, figure: str = "") -> int | None:
             if cache.get(label, "").isdecimal():
                 return int(cache[label])
             return int(logged[figure]) if figure in logged else None
 
-        context = self.client.context_length() or whole("", "max_model_len")
-        tokens = whole("kv_cache_size_tokens", "kv_cache_tokens")
+        context = self.client.context_length() or count("", "max_model_len")
+        tokens = count("kv_cache_size_tokens", "kv_cache_tokens")
         return ServerFacts(
             seconds=seconds,
             command=command,
@@ -160,7 +159,7 @@ class Server:
             max_concurrency=logged.get(
                 "max_concurrency", tokens / context if tokens and context else None
             ),
-            block_size=whole("block_size"),
+            block_size=count("block_size"),
             prefix_caching={"True": True, "False": False}.get(
                 cache.get("enable_prefix_caching", "")
             ),
@@ -172,7 +171,7 @@ class Server:
         )
 
     def drain(self) -> None:
-        """Wait until no request is left. A server without metrics cannot say."""
+        """Wait until no request is left. Return at once if the server has no metrics."""
         grace = self._execution.drain_grace
         deadline = time.monotonic() + grace
         tokens, moved = None, time.monotonic()
@@ -191,7 +190,7 @@ class Server:
             time.sleep(_POLL_SECONDS)
 
     def reset_prefix_cache(self) -> bool:
-        """Empty the cache; False if the server has no route for that."""
+        """Empty the prefix cache. Return False if the server has no route for that."""
         deadline = time.monotonic() + self._execution.drain_grace
         # It refuses while any request holds a block, so this drains a server without metrics too.
         while (emptied := self.client.reset_prefix_cache()) is False:
@@ -218,14 +217,14 @@ class Server:
         self._process.stop()
 
     def _wait_for_port(self, deadline: float, limit: float) -> None:
-        """Send nothing until the listener is known to be ours, and not a stranger that got in."""
+        """Wait, sending nothing, until the listener on the port is known to be our server."""
         host, port = self.invocation.host, self.invocation.port
         while True:
             taken = ports.accepts(host, port)
             if taken and self._holds_port():
                 return
             if taken and time.monotonic() > deadline:
-                raise StepFailed(FailureKind.PORT_IN_USE, self._stranger())
+                raise StepFailed(FailureKind.PORT_IN_USE, self._port_taken_message())
             self._pause(math.inf if taken else deadline, "it was not listening", limit)
 
     def _holds_port(self) -> bool:
@@ -236,7 +235,7 @@ class Server:
         wrapped = bool(self.invocation.stop_command) and not self.exited
         return wrapped and ports.listens(ports.processes_ending_in(self.invocation.arguments), port)
 
-    def _stranger(self) -> str:
+    def _port_taken_message(self) -> str:
         message = f"another program took port {self.invocation.port}"
         if self.invocation.stop_command:
             message += (
@@ -267,7 +266,7 @@ class Server:
         return StepFailed.of(failure)
 
     def _end_orphans(self) -> None:
-        """The engine outlives a dead API server, and keeps its GPU and its sockets."""
+        """End the engine once the API server exits, or it would keep its GPU and its sockets."""
         self._process.wait()
         self._process.stop(min(_ORPHAN_GRACE, self._execution.shutdown_grace))
 

@@ -18,16 +18,18 @@ RunToEnd = Callable[[list[str], Mapping[str, str]], Process]
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Where the model and its tokenizer are, once they have been fetched."""
+
     model: str
-    """What to give `vllm serve`."""
+    """The name or folder to give `vllm serve`."""
     tokenizer: str
-    """A folder, wherever there is one."""
+    """The tokenizer's folder, or its name if it has none."""
     offline: bool
-    """The server has nothing more to fetch, so it need not ask the Hub at all."""
+    """Whether the server has nothing more to fetch, and so need not ask the Hub at all."""
 
 
 class Weights:
-    """`run` runs a program to its end, in a way that the engine can stop."""
+    """Fetches a model's files. `run` runs the download to its end, so the engine can stop it."""
 
     def __init__(self, model: str, run: RunToEnd) -> None:
         self._model = model
@@ -35,16 +37,16 @@ class Weights:
         self._folders: dict[str, str] = {}
 
     def fetch(self, settings: Settings, environment: Mapping[str, str]) -> ModelFiles:
-        """Raises `StepFailed`. What is already in the cache costs no network request."""
+        """Fetch what these settings need, or raise `StepFailed`. A cached file costs no request."""
 
         def text(flag: str) -> str | None:
             return None if settings.get(flag) is None else str(settings[flag])
 
         def folder(name: str, revision: str | None, load_format: str, cache: str | None) -> str:
-            order = download.Order(
+            spec = download.DownloadSpec(
                 repository=name, revision=revision, cache_dir=cache, load_format=load_format
             )
-            return self._folder(order, environment)
+            return self._folder(spec, environment)
 
         cache = text("download-dir")
         model = folder(self._model, text("revision"), text("load-format") or "auto", cache)
@@ -61,9 +63,9 @@ class Weights:
         # Offline, vLLM looks an id up in the default cache, whatever `download-dir` says.
         return ModelFiles(model if cache else self._model, tokenizer, offline)
 
-    def _folder(self, order: download.Order, environment: Mapping[str, str]) -> str:
-        """The folder of a Hub repository. Any other name is vLLM's own to resolve."""
-        name, key = order["repository"], json.dumps(order)
+    def _folder(self, spec: download.DownloadSpec, environment: Mapping[str, str]) -> str:
+        """Return the folder of a Hub repository, or any other name as it is for vLLM to resolve."""
+        name, key = spec["repository"], json.dumps(spec)
         elsewhere = environment.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
         if not HUB_ID.fullmatch(name) or Path(name).exists() or elsewhere:
             return name
@@ -86,7 +88,7 @@ class Weights:
 
 
 def _companions(settings: Settings) -> Iterator[tuple[str, str | None]]:
-    """The draft model and the LoRA adapters, each with its revision."""
+    """Yield the draft model and the LoRA adapters, each with its revision."""
     speculation = _mapping(settings.get("speculative-config"))
     draft = settings.get("speculative-config.model") or speculation.get("model")
     revision = settings.get("speculative-config.revision") or speculation.get("revision")
@@ -99,7 +101,7 @@ def _companions(settings: Settings) -> Iterator[tuple[str, str | None]]:
 
 
 def _mapping(value: object) -> Mapping[str, object]:
-    """A structured flag, whether it was written as a mapping or as JSON text."""
+    """Return a structured flag's fields, whether it was written as a mapping or as JSON text."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             value = json.loads(value)
@@ -107,7 +109,7 @@ def _mapping(value: object) -> Mapping[str, object]:
 
 
 def _borrows_code(folder: Path) -> bool:
-    """Whether a model's custom classes live in another repository (`repo--module.Class`)."""
+    """Return whether a model's custom classes are in another repository (`repo--module.Class`)."""
     for name in ("config.json", "tokenizer_config.json", "preprocessor_config.json"):
         with contextlib.suppress(OSError):
             if "--" in json.dumps(_mapping((folder / name).read_text("utf-8")).get("auto_map")):

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from optiserve.engines.vllm.download import is_whole, weight_files
+from optiserve.engines.vllm.download import is_complete, weight_files
 from optiserve.records.errors import InputError
 from tests.engines.vllm.rig import rig, study_of
 
@@ -119,5 +119,5 @@ def test_a_snapshot_that_lacks_a_shard_is_not_whole(tmp_path):
     verdicts = []
     for name in ("config.json", *SHARDS):
         (tmp_path / name).touch()
-        verdicts.append(is_whole(tmp_path, "auto"))
+        verdicts.append(is_complete(tmp_path, "auto"))
     assert verdicts == [False, False, True]
