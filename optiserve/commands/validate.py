@@ -1,13 +1,15 @@
 """What a study would do on this machine, found out without starting anything."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from optiserve.config.benchmark import BenchmarkRun
+from optiserve.config.fields import listed
 from optiserve.config.flag_checks import flag_problems
 from optiserve.config.gpu_fit import gpu_counts
+from optiserve.config.optimization import EXHAUSTIVE_SAMPLERS
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.engine import check_simulable
@@ -15,11 +17,10 @@ from optiserve.engines.vllm.installed import InstalledVllm, find_vllm
 from optiserve.flags.help import FlagHelp
 from optiserve.flags.rendering import serve_command
 from optiserve.gpus.nvml import visible_gpus
-from optiserve.load.generator import Target
-from optiserve.load.timeouts import benchmark_timeout
-from optiserve.load.vllm_bench.arguments import options, render
+from optiserve.load.registry import GENERATORS, benchmark_timeout
 from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
+from optiserve.records.load import Target, Tokenizer
 from optiserve.records.machine import Gpu, Machine, Slot, is_cpu_build
 from optiserve.search.space import Space
 from optiserve.study.planner_predictor import PlannerPredictor
@@ -30,7 +31,7 @@ _CANDIDATES_SHOWN = 8
 
 @dataclass(frozen=True)
 class ServerCommand:
-    """With secrets redacted, and without the port and devices that its worker adds."""
+    """A server's command with secrets redacted, before its worker adds a port and devices."""
 
     label: str
     env: dict[str, str]
@@ -43,26 +44,26 @@ class BenchmarkCommand:
     generator: str
     timeout: float
     argv: list[str] | None
-    """None for GuideLLM, which is called as a library, and for a load that is yet to be found."""
+    """It is None for a tool that is called as a library, and for a load yet to be searched."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Preview:
     config: StudyConfig
-    """With `tune: auto` filled in."""
-    space_size: int = 0
-    trials: int | None = None
-    """Tuned launches at most; None if only a time budget ends the search."""
-    vllm_version: str | None = None
-    slots: list[Slot] = field(default_factory=list)
-    commands: list[ServerCommand] = field(default_factory=list)
-    """The baseline's, and those of the first candidates in grid order."""
-    benchmarks: list[BenchmarkCommand] = field(default_factory=list)
-    notices: list[str] = field(default_factory=list)
+    """The study with `tune: auto` filled in."""
+    space_size: int
+    trials: int | None
+    """The most tuned launches, or None if only a time budget ends the search."""
+    vllm_version: str | None
+    slots: list[Slot]
+    commands: list[ServerCommand]
+    """The commands of the baseline and of the first candidates in grid order."""
+    benchmarks: list[BenchmarkCommand]
+    notices: list[str]
 
 
 def preview(config: StudyConfig) -> Preview:
-    """What this machine lacks gives a notice, since the study may be meant for another."""
+    """Preview a study. What this machine lacks is a notice, as it may be meant for another."""
     notices = list(config.notices)
     installed, gpus = None, list[Gpu]()
     require_file_engine(config)
@@ -129,7 +130,7 @@ def _planned(
     help: FlagHelp | None,
     notices: list[str],
 ) -> StudyConfig:
-    """A model on the Hub is read only for `tune: auto`, so that other studies need no network."""
+    """Consult the planner. Only `tune: auto` reads a Hub model, so the rest need no network."""
     at_hand = config.engine.capabilities.simulates_card or Path(config.model).is_absolute()
     if not (config.auto_tune or at_hand):
         return config
@@ -150,7 +151,7 @@ def _trials(config: StudyConfig, space: Space) -> int | None:
     if search.sampler == "one_at_a_time":
         most = min(most, sum(axis.size for axis in space.axes))
     if search.trials is None:
-        return most if search.sampler in ("grid", "one_at_a_time") else None
+        return most if search.sampler in EXHAUSTIVE_SAMPLERS else None
     return min(search.trials, most)
 
 
@@ -158,8 +159,7 @@ def _server_command(
     config: StudyConfig, candidate: Candidate, help: FlagHelp | None, redactor: Redactor
 ) -> ServerCommand:
     launch = config.launch(candidate)
-    settings = dict(launch.settings)
-    settings["host"] = settings.get("host") or config.execution.host
+    settings = {**launch.settings, "host": config.host(launch.settings)}
     program = config.execution.vllm_command or ["vllm"]
     argv = redactor.argv([*program, *serve_command(config.model, settings, help)])
     env = redactor.data(dict(launch.env))
@@ -169,14 +169,12 @@ def _server_command(
 def _benchmark_command(
     config: StudyConfig, run: BenchmarkRun, redactor: Redactor
 ) -> BenchmarkCommand:
-    generator = (
-        "the simulator" if config.engine.capabilities.simulates_card else config.benchmark.engine
-    )
+    timeout, name = benchmark_timeout(config, run), config.benchmark.engine
+    if config.engine.capabilities.simulates_card:
+        return BenchmarkCommand(run.name, "the simulator", timeout, None)
     argv = None
-    if generator == "vllm" and not (run.workload and run.workload.capacity):
-        names = config.server.get("served-model-name") or config.model
-        served = str(names[0] if isinstance(names, list) else names)
-        target = Target(f"http://{config.execution.host}:PORT", served, config.model, None)
-        words = render(options(target, run, 0, config, Path("FOLDER")))
-        argv = redactor.argv(["vllm", "bench", "serve", *words])
-    return BenchmarkCommand(run.name, generator, benchmark_timeout(config, run), argv)
+    if not (run.workload and run.workload.capacity):
+        served = str(listed(config.server.get("served-model-name") or config.model)[0])
+        target = Target(f"http://{config.execution.host}:PORT", served, Tokenizer(config.model))
+        argv = GENERATORS[name].command(config, target, run, Path("FOLDER"))
+    return BenchmarkCommand(run.name, name, timeout, argv and redactor.argv(argv))

@@ -1,1 +1,1 @@
-"""Text to a validated, frozen `StudyConfig`; settings to flags; other tools' formats."""
+"""Turns the text of a study into a validated, frozen `StudyConfig`, and back."""

@@ -1,11 +1,19 @@
 """The demand that every trial meets: workloads, runs and repeats."""
 
+import contextlib
 import math
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple, Self, TypeAlias
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    model_serializer,
+    model_validator,
+)
 
-from optiserve.config.bench_args import normalise_args
 from optiserve.config.fields import (
     Count,
     Integer,
@@ -16,12 +24,20 @@ from optiserve.config.fields import (
     Text,
     listed,
     lowered,
-    seconds,
     whole_number,
 )
 from optiserve.records.candidate import FlagValue
-from optiserve.records.errors import Problem
+from optiserve.records.errors import Problem, suggestion
+from optiserve.records.load import GeneratorSpec
 
+DEFAULT_REPEATS = 3
+_ADAPTIVE_REPEATS = (2, 4)
+"""The defaults of `min_repeats` and `repeats` with `adaptive_repeats`, which needs them apart."""
+_REQUESTS_PER_STREAM, _RATE_SECONDS, _LEAST_REQUESTS, _CAPACITY_REQUESTS = 8, 60, 32, 200
+"""These size a workload that gives no `requests`, so that ramp-up is a small part of it."""
+MAX_TEMPERATURE = 2
+OPTION_KEYS = ("profile", "constraints", "data", "args")
+"""The keys of a run that hold a load generator's own options."""
 TEXT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
 DATA_PATH_KEYS = ("path", "source", "dataset-path")
 """The load generators' own options that may name a local file."""
@@ -34,12 +50,12 @@ class Load(Section):
     rate: Annotated[Number, Field(gt=0)] | None = None
 
     @classmethod
-    def expand(cls, data: Any) -> Any:
-        if lowered(data) == "capacity":
+    def as_mapping(cls, written: object) -> object:
+        if lowered(written) == "capacity":
             return {}
-        if not isinstance(data, dict) or len(data) > 1:
+        if not isinstance(written, dict) or sum(v is not None for v in written.values()) > 1:
             raise Problem("must be one of {concurrency: N}, {rate: R} and capacity.")
-        return data
+        return written
 
     @model_serializer
     def _written(self) -> dict[str, int | float] | str:
@@ -49,12 +65,11 @@ class Load(Section):
 
 
 class Workload(Section):
-    """Traffic in terms that either load generator, and the simulator, can produce."""
+    """Traffic in terms that every load generator, and the simulator, can produce."""
 
     prompt_tokens: Count | None = None
-    """The whole prompt, shared prefix included. None only with a dataset."""
+    """The length with the shared prefix. Only with a dataset may either length be None."""
     output_tokens: Count | None = None
-    """None only with a dataset."""
     shared_prefix_tokens: Annotated[Integer, Field(ge=0)] = 0
     dataset: Text | None = None
     """The absolute path of a file of prompts, or the id of a dataset on the Hub."""
@@ -90,33 +105,51 @@ class Workload(Section):
 
     @property
     def request_count(self) -> int:
-        """`requests`, or enough that ramp-up is a small part: 8 a stream, or a minute's worth."""
+        """The number of requests to send: `requests`, or a default that suits the load."""
         if self.requests is not None:
             return self.requests
         if self.concurrency is not None:
-            return max(32, 8 * self.concurrency)
-        return max(32, math.ceil(60 * self.rate)) if self.rate is not None else 200
+            return max(_LEAST_REQUESTS, _REQUESTS_PER_STREAM * self.concurrency)
+        if self.rate is not None:
+            return max(_LEAST_REQUESTS, math.ceil(_RATE_SECONDS * self.rate))
+        return _CAPACITY_REQUESTS
+
+    @property
+    def arrival_seconds(self) -> float:
+        """How long the requests take to arrive, or 0 if they are not paced."""
+        return self.request_count / self.rate if self.rate else 0.0
 
 
-def _has_kind(options: dict[str, FlagValue]) -> dict[str, FlagValue]:
-    kind = options.get("kind")
-    if not isinstance(kind, str) or not kind.strip():
-        raise Problem("needs a `kind`, as GuideLLM names it.")
-    return options
+Generator: TypeAlias = GeneratorSpec[Any, "BenchmarkRun"]
 
 
-def _in_seconds(constraint: dict[str, FlagValue]) -> dict[str, FlagValue]:
-    if constraint["kind"] != "max_duration":
-        return constraint
-    if (written := constraint.get("seconds")) is None:
-        raise Problem("max_duration needs `seconds`.")
-    if isinstance(written, list):
-        return {**constraint, "seconds": [seconds(item) for item in written]}
-    return {**constraint, "seconds": seconds(written)}
+class Generators(NamedTuple):
+    """The load generators by name, and the study's choice, which validators get as their context.
+
+    A stored study is read without them, since its options were checked and normalised as it ran.
+    """
+
+    known: Mapping[str, Generator]
+    chosen: str
+
+    @property
+    def spec(self) -> Generator:
+        return self.known[self.chosen]
+
+    def taking(self, key: str) -> str:
+        """Return the name of a generator with options under `key`, the chosen one if it has any."""
+        names = [name for name, spec in self.known.items() if key in spec.option_keys]
+        return self.chosen if self.chosen in names else names[0]
 
 
-Options = Annotated[dict[str, FlagValue], AfterValidator(_has_kind)]
-Constraints = tuple[Annotated[Options, AfterValidator(_in_seconds)], ...]
+def _read_options(written: dict[str, FlagValue], info: ValidationInfo) -> dict[str, FlagValue]:
+    if not isinstance(generators := info.context, Generators):
+        return written
+    key = str(info.field_name)
+    return generators.known[generators.taking(key)].read_options(key, written)
+
+
+Options = Annotated[dict[str, FlagValue], AfterValidator(_read_options)]
 
 
 class BenchmarkRun(Section):
@@ -125,31 +158,27 @@ class BenchmarkRun(Section):
     name: Name
     workload: Workload | None = None
     request_format: Text = TEXT_ROUTES[0]
-    temperature: Annotated[Number, Field(ge=0, le=2)] = 0.0
+    temperature: Annotated[Number, Field(ge=0, le=MAX_TEMPERATURE)] = 0.0
     profile: Options | None = None
-    constraints: Annotated[Constraints, BeforeValidator(listed)] = ()
+    constraints: Annotated[tuple[Options, ...], BeforeValidator(listed)] = ()
     data: Annotated[tuple[Options, ...], BeforeValidator(listed)] = ()
-    args: Annotated[dict[str, FlagValue], AfterValidator(normalise_args)] = Field(
-        default_factory=dict
-    )
+    args: Options = Field(default_factory=dict)
+
+    other_keys = tuple(Workload.model_fields)
 
     @classmethod
-    def written_keys(cls) -> set[str]:
-        return set(cls.model_fields) | set(Workload.model_fields)
-
-    @classmethod
-    def expand(cls, data: Any) -> Any:
-        if not isinstance(data, dict) or not (short := data.keys() & Workload.model_fields.keys()):
+    def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if not (short := data.keys() & Workload.model_fields.keys()):
             return data
         if "workload" in data:
             raise Problem("belongs inside this run's `workload`.", min(short))
-        rest = {key: value for key, value in data.items() if key not in short}
-        return {**rest, "workload": {key: data[key] for key in short}}
+        data["workload"] = {key: data.pop(key) for key in short}
+        return data
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.workload is not None:
-            for key in ("profile", "constraints", "data", "args"):
+            for key in OPTION_KEYS:
                 if getattr(self, key):
                     raise Problem("cannot stand beside a workload, which sets it. Keep one.", key)
         if self.temperature and self.request_format not in TEXT_ROUTES:
@@ -157,7 +186,7 @@ class BenchmarkRun(Section):
         return self
 
     def at_rate(self, rate: float, requests: int) -> "BenchmarkRun":
-        """This run's workload as `requests` Poisson arrivals at `rate` a second."""
+        """Return this run with its workload as `requests` Poisson arrivals at `rate` a second."""
         if self.workload is None:
             raise ValueError(f"run {self.name} has no workload whose load could be set")
         workload = self.workload.model_copy(update={"load": Load(rate=rate), "requests": requests})
@@ -165,6 +194,8 @@ class BenchmarkRun(Section):
 
 
 class AdaptiveRepeats(Section):
+    """Ends a trial after `min_repeats` if it scores under this share of the baseline."""
+
     minimum_relative_score: Annotated[Share, Field(gt=0, le=1)] = 0.7
 
 
@@ -172,25 +203,30 @@ def _percentage(value: object) -> object:
     return value.strip().removesuffix("%") if isinstance(value, str) else value
 
 
+def _known_generator(value: object, info: ValidationInfo) -> str:
+    name = str(lowered(value))
+    if isinstance(info.context, Generators) and name not in info.context.known:
+        raise Problem(f"{name!r} is not known. {suggestion(name, info.context.known)}")
+    return name
+
+
 class Benchmark(Section):
-    engine: Annotated[Literal["guidellm", "vllm"], BeforeValidator(lowered)] = "guidellm"
+    """The runs that every trial is measured with, and how often each is repeated."""
+
+    engine: Annotated[str, BeforeValidator(_known_generator)]
+    """The load generator's name in `load.registry.GENERATORS`."""
     runs: Annotated[tuple[BenchmarkRun, ...], Field(min_length=1)]
-    min_repeats: Count = 3
-    repeats: Count = 3
+    min_repeats: Count
+    repeats: Count
     warmup_repeats: Annotated[Integer, Field(ge=0)] = 0
     max_failure_percentage: Annotated[Number, BeforeValidator(_percentage), Field(ge=0, le=100)] = 0
     adaptive_repeats: AdaptiveRepeats | None = None
-    racing: bool = False
+    racing: bool
+
+    other_keys = ("accept_any_request_failures",)
 
     @classmethod
-    def written_keys(cls) -> set[str]:
-        return {*cls.model_fields, "accept_any_request_failures"}
-
-    @classmethod
-    def expand(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        data = dict(data)
+    def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
         accept_any = data.pop("accept_any_request_failures", False)
         if lowered(accept_any) in (True, "true"):
             data["max_failure_percentage"] = 100
@@ -199,15 +235,14 @@ class Benchmark(Section):
         if isinstance(data.get("adaptive_repeats"), bool):
             data["adaptive_repeats"] = {} if data["adaptive_repeats"] else None
         adaptive = data.get("adaptive_repeats") is not None
-        try:
-            least = whole_number(data.get("min_repeats", 1))
-            repeats = whole_number(data.setdefault("repeats", max(4 if adaptive else 3, least)))
-        except Problem:
-            return data  # The field itself reports it, with its line.
-        return {"min_repeats": max(1, min(2 if adaptive else 3, repeats)), **data}
+        least, most = _ADAPTIVE_REPEATS if adaptive else (DEFAULT_REPEATS, DEFAULT_REPEATS)
+        with contextlib.suppress(Problem):  # The field itself reports it, with its line.
+            most = max(most, whole_number(data.get("min_repeats", most)))
+            least = max(1, min(least, whole_number(data.get("repeats", most))))
+        return {"min_repeats": least, "repeats": most, **data}
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self, info: ValidationInfo) -> Self:
         if self.min_repeats > self.repeats:
             raise Problem(f"is above repeats ({self.repeats}). Lower it.", "min_repeats")
         if self.adaptive_repeats and self.min_repeats == self.repeats:
@@ -218,7 +253,8 @@ class Benchmark(Section):
         for index, run in enumerate(self.runs):
             if names.index(run.name) != index:
                 raise Problem(f"two runs are named {run.name}. Rename one.", "runs", index, "name")
-            self._check_options(run, index)
+            if isinstance(info.context, Generators):
+                _check_options(run, info.context, "runs", index)
         return self
 
     @property
@@ -226,14 +262,17 @@ class Benchmark(Section):
         """Whether some run has `load: capacity`."""
         return any(run.workload and run.workload.capacity for run in self.runs)
 
-    def _check_options(self, run: BenchmarkRun, index: int) -> None:
-        if self.engine == "vllm":
-            for key in ("profile", "constraints", "data"):
-                if getattr(run, key):
-                    message = "is for GuideLLM. Use `args`, or set benchmark.engine to guidellm."
-                    raise Problem(message, "runs", index, key)
-        elif run.args:
-            message = "is for `vllm bench serve`. Set benchmark.engine to vllm."
-            raise Problem(message, "runs", index, "args")
-        elif run.workload is None and not (run.profile and run.data):
-            raise Problem("needs a workload, or GuideLLM's `profile` and `data`.", "runs", index)
+
+def _check_options(run: BenchmarkRun, generators: Generators, *place: str | int) -> None:
+    spec = generators.spec
+    for key in OPTION_KEYS:
+        if getattr(run, key) and key not in spec.option_keys:
+            other = generators.taking(key)
+            remedy = f"Use `{spec.option_keys[0]}`, or set" if len(spec.option_keys) == 1 else "Set"
+            title = generators.known[other].title
+            raise Problem(f"is for {title}. {remedy} benchmark.engine to {other}.", *place, key)
+    if run.workload is None and not spec.option_keys:
+        raise Problem("needs a workload.", *place)
+    if run.workload is None and not all(getattr(run, key) for key in spec.required_keys):
+        keys = " and ".join(f"`{key}`" for key in spec.required_keys)
+        raise Problem(f"needs a workload, or {spec.title}'s {keys}.", *place)

@@ -3,16 +3,18 @@
 import contextlib
 import difflib
 import graphlib
+import itertools
 import json
 import math
 from collections.abc import Iterator
 
-from optiserve.config.benchmark import Workload
+from optiserve.config.benchmark import Generators, Workload
 from optiserve.config.dimension import is_number
+from optiserve.config.fields import listed
 from optiserve.config.flag_checks import written_values
 from optiserve.config.gpu_fit import check_gpu_fit
 from optiserve.config.limits import past_limits
-from optiserve.config.metrics import OWN, RAW, is_raw
+from optiserve.config.metrics import OWN
 from optiserve.config.notices import notices
 from optiserve.config.secrets import is_distinctive, secrets_in
 from optiserve.config.study import StudyConfig
@@ -24,14 +26,22 @@ from optiserve.records.errors import InputError, Problem, suggestion
 MAX_GRID = 100_000
 MAX_LAYOUTS = 4096
 MAX_TUNED = 100
+"""The most grid points, parallel layouts and tuned settings that a study may have."""
 
 
-def check_study(config: StudyConfig) -> list[str]:
+def check_study(config: StudyConfig, generators: Generators) -> list[str]:
     """Raise for the first rule that is broken. Return the notices, each with its file and line."""
-    for rule in (past_limits, _values, _tuned, _conditions, _metrics, _workloads, _shared_machine):
-        for problem in rule(config):
-            raise problem
-    found = [f"{config.where(path)}: {message}" for path, message in notices(config)]
+    for problem in itertools.chain(
+        past_limits(config, generators.spec),
+        _values(config),
+        _tuned(config),
+        _conditions(config),
+        _metrics(config, generators),
+        _workloads(config),
+        _shared_machine(config),
+    ):
+        raise problem
+    found = [f"{config.where(path)}: {text}" for path, text in notices(config, generators.spec)]
     allocation = config.execution.gpu_allocation
     if allocation.workers:
         largest = max(allocation.workers, key=lambda worker: len(worker.devices))
@@ -53,7 +63,7 @@ def _values(config: StudyConfig) -> Iterator[Problem]:
 
 
 def _expected(name: str, value: FlagValue) -> str | None:
-    """What is wanted in place of `value`, for the few flags that optiserve itself relies on."""
+    """Return what is wanted in place of `value`, for the few flags that optiserve relies on."""
     if name in PARALLEL_SIZES and not (type(value) is int and value >= 1):
         return "a number of GPUs, from 1"
     if name == "port" and not (type(value) is int and 0 < value < 65536):
@@ -70,15 +80,12 @@ def _tuned(config: StudyConfig) -> Iterator[Problem]:
         yield Problem(f"has over {MAX_TUNED} settings. Tune fewer at a time.", "tune")
     for name in config.tune.keys() & {"model", "config"}:
         yield Problem("cannot be tuned. Write one study for each.", "tune", name)
-    for place, space in (("tune", config.tune), ("tune_env", config.tune_env)):
-        for name, dimension in space.items():
-            brought_in = (
-                each in str(dimension.values)
-                for each in filter(is_distinctive, secrets_in(config.origin.variables))
-            )
-            if any(secrets_in({name: dimension.values})) or any(brought_in):
-                remedy = "Move it to `server` or `env`."
-                yield Problem(f"holds a secret, and tuned values are stored. {remedy}", place, name)
+    secrets = list(filter(is_distinctive, secrets_in(config.origin.variables)))
+    for place, name, dimension in config.dimensions():
+        from_variable = any(secret in str(dimension.values) for secret in secrets)
+        if from_variable or any(secrets_in({name: dimension.values})):
+            remedy = "Move it to `server` or `env`."
+            yield Problem(f"holds a secret, and tuned values are stored. {remedy}", place, name)
     sizes = [config.tune[name].size for name in PARALLEL_SIZES if name in config.tune]
     if math.prod(sizes) > MAX_LAYOUTS:
         yield Problem(f"has over {MAX_LAYOUTS:,} parallel layouts. List fewer sizes.", "tune")
@@ -92,18 +99,16 @@ def _tuned(config: StudyConfig) -> Iterator[Problem]:
 
 
 def _conditions(config: StudyConfig) -> Iterator[Problem]:
-    for place, space in (("tune", config.tune), ("tune_env", config.tune_env)):
-        for name, dimension in space.items():
-            for other, values in dimension.when.items():
-                if message := _never_true(config, other, values):
-                    yield Problem(message, place, name, "when", other)
+    for place, name, dimension in config.dimensions():
+        for other, values in dimension.when.items():
+            if message := _never_true(config, other, values):
+                yield Problem(message, place, name, "when", other)
     try:
         graphlib.TopologicalSorter({n: each.when for n, each in config.tune.items()}).prepare()
     except graphlib.CycleError as error:
         names = error.args[1]
-        yield Problem(
-            f"{' and '.join(names[1:])}: a circle of conditions.", "tune", names[0], "when"
-        )
+        message = f"{' and '.join(names[1:])}: a circle of conditions."
+        yield Problem(message, "tune", names[0], "when")
 
 
 def _never_true(config: StudyConfig, other: str, values: tuple[FlagValue, ...]) -> str | None:
@@ -122,29 +127,25 @@ def _never_true(config: StudyConfig, other: str, values: tuple[FlagValue, ...]) 
     return None
 
 
-def _metrics(config: StudyConfig) -> Iterator[Problem]:
-    generator, search = config.benchmark.engine, config.optimization
+def _metrics(config: StudyConfig, generators: Generators) -> Iterator[Problem]:
+    spec, search = generators.spec, config.optimization
     for key, figures in (("objectives", search.objectives), ("constraints", search.constraints)):
         for index, figure in enumerate(figures):
             name, place = figure.metric, ("optimization", key, index)
             if name in OWN or not config.engine.capabilities.has_model:
                 continue
-            other = "vllm" if generator == "guidellm" else "guidellm"
-            if not is_raw(name, generator):
-                close = difflib.get_close_matches(name, [*OWN, *RAW[generator]], n=1)
+            if not spec.reports(name):
+                close = difflib.get_close_matches(name, [*OWN, *spec.metrics], n=1)
                 hint = suggestion(name, close or OWN)
-                if is_raw(name, other):
-                    hint = f"It is reported with `benchmark.engine: {other}`. {hint}"
+                if others := [n for n, each in generators.known.items() if each.reports(name)]:
+                    hint = f"It is reported with `benchmark.engine: {others[0]}`. {hint}"
                 yield Problem(f"{name} is not a metric of this study. {hint}", *place)
             if config.engine.capabilities.simulates_card:
-                yield Problem(
-                    f"the simulated engine has no {name}. {suggestion(name, OWN)}", *place
-                )
+                message = f"the simulated engine has no {name}. {suggestion(name, OWN)}"
+                yield Problem(message, *place)
             if figure.statistic != "average":
-                yield Problem(
-                    f"{name} is the load generator's own figure and has no {figure.statistic}.",
-                    *place,
-                )
+                message = f"is the load generator's own figure and has no {figure.statistic}."
+                yield Problem(f"{name} {message}", *place)
 
 
 def _workloads(config: StudyConfig) -> Iterator[Problem]:
@@ -154,12 +155,8 @@ def _workloads(config: StudyConfig) -> Iterator[Problem]:
         place = ("benchmark", "runs", index, "workload")
         if workload.capacity and config.slo is None:
             yield Problem("capacity is the load that meets an SLO. Add `slo`.", *place, "load")
-        if (
-            workload.capacity
-            and config.slo
-            and config.slo.attainment == 1
-            and not workload.requests
-        ):
+        is_open_ended = workload.capacity and not workload.requests
+        if is_open_ended and config.slo and config.slo.attainment == 1:
             message = "of 1 cannot be shown by any number of requests. Lower it, or set `requests`."
             yield Problem(message, "slo", "attainment")
         for problem in (*_context(config, workload), *_adapters(config, workload)):
@@ -181,8 +178,7 @@ def _adapters(config: StudyConfig, workload: Workload) -> Iterator[Problem]:
         return
     modules = config.server.get("lora-modules") or []
     names = config.server.get("served-model-name") or config.model
-    served = [str(name) for name in (names if isinstance(names, list) else [names])]
-    served += map(_adapter_name, modules if isinstance(modules, list) else [modules])
+    served = [*map(str, listed(names)), *map(_adapter_name, listed(modules))]
     for adapter in workload.adapters:
         if adapter not in served:
             remedy = f"Add {adapter}=PATH to server.lora-modules, and `enable-lora: true`."
@@ -190,7 +186,7 @@ def _adapters(config: StudyConfig, workload: Workload) -> Iterator[Problem]:
 
 
 def _adapter_name(module: FlagValue) -> str:
-    """vLLM takes a module as `name=path`, or as JSON."""
+    """Return the name of a LoRA module, which vLLM takes as `name=path` or as JSON."""
     with contextlib.suppress(ValueError, RecursionError):
         module = json.loads(module) if isinstance(module, str) else module
     return str(module.get("name")) if isinstance(module, dict) else str(module).partition("=")[0]

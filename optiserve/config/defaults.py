@@ -10,19 +10,29 @@ from optiserve.config.benchmark import DATA_PATH_KEYS, Workload
 from optiserve.config.draft import Draft, absolute, default, existing, inside, section
 from optiserve.config.execution import COMMAND_KEYS
 from optiserve.config.fields import listed, lowered
+from optiserve.config.optimization import EXHAUSTIVE_SAMPLERS
 from optiserve.config.settings import REMOTE_NAME
 from optiserve.records.errors import Problem, suggestion
 
+DEFAULT_GENERATOR = "guidellm"
 AUTO_TRIALS = 30
+"""The trials of a search over the planner's space, unless the study gives its own number."""
 DEFAULT_STREAMS = 32
+"""The load of a workload that names none, where there is no SLO to search a capacity for."""
+_LONGEST_NAME = 48
+"""A study that is named after its file takes at most this many characters of that name."""
+_AUTO_MODE_SEED, _AUTO_MODE_TRIALS, _AUTO_MODE_STREAMS, _AUTO_MODE_REQUESTS = 42, 20, 64, 256
+_AUTO_MODE_SIZES = {"small": (128, 32), "medium": (512, 64), "large": (2048, 128)}
+"""The defaults of vllm-optimizer's `mode: auto`, and the prompt and output tokens of its runs."""
 
+_SHELL_OPERATORS = {"|", "&&", "||", ";", ">", ">>", "<"}
 _DATA_FILES = (".json", ".jsonl", ".csv", ".txt", ".text", ".parquet")
 _CALIBRATION = {"max_concurrency", "probe_duration", "max_duration"}
 _CALIBRATION |= {"latency_growth", "throughput_gain"}
 
 
 def resolve_defaults(draft: Draft, name: str) -> None:
-    """`name` is the file's, and names the study unless the file does."""
+    """Complete `draft.data` in place. `name` names the study unless the file does."""
     if not draft.data.get("slo"):
         draft.data.pop("slo", None)
     _experiment(draft, name)
@@ -37,7 +47,7 @@ def resolve_defaults(draft: Draft, name: str) -> None:
 def _experiment(draft: Draft, name: str) -> None:
     experiment = section(draft.data, "experiment")
     plain = re.sub(r"[^\w.-]+", "-", unicodedata.normalize("NFC", name))
-    default(experiment, "name", plain.strip(".-")[:48] or "study")
+    default(experiment, "name", plain.strip(".-")[:_LONGEST_NAME] or "study")
     default(experiment, "output_dir", "runs")
     with inside("experiment", "output_dir"):
         experiment["output_dir"] = absolute(experiment["output_dir"], Path.cwd())
@@ -62,14 +72,12 @@ def _execution(draft: Draft) -> None:
 
 
 def _command(written: object, base: Path) -> object:
-    """Text is split as a shell would split it, but no shell ever runs it."""
+    """Split text as a shell would, though no shell ever runs it, and find the program."""
     try:
         words = shlex.split(written) if isinstance(written, str) else written
     except ValueError:
         raise Problem("has a quote that is not closed. Write it as a list of words.") from None
-    if isinstance(written, str) and {"|", "&&", "||", ";", ">", ">>", "<"} & set(
-        shlex.split(written)
-    ):
+    if isinstance(written, str) and _SHELL_OPERATORS.intersection(shlex.split(written)):
         raise Problem("is run without a shell. Put pipes and redirections in a script.")
     if isinstance(words, list) and words and isinstance(words[0], str) and "/" in words[0]:
         return [str(existing(words[0], base, Path.cwd()) or absolute(words[0], base)), *words[1:]]
@@ -77,7 +85,7 @@ def _command(written: object, base: Path) -> object:
 
 
 def _auto_mode(draft: Draft) -> None:
-    """vllm-optimizer's `mode: auto`: our `tune: auto`, with its defaults and its three runs."""
+    """Read vllm-optimizer's `mode: auto` as `tune: auto`, with its defaults and its three runs."""
     optimization = section(draft.data, "optimization")
     with inside("optimization"):
         calibration = section(optimization, "calibration")
@@ -90,29 +98,30 @@ def _auto_mode(draft: Draft) -> None:
         if mode != "auto":
             raise Problem("must be auto, or be left out along with `calibration`.", "mode")
     draft.data["auto_tune"] = True
-    draft.notice(
-        "optimization.mode", "`mode: auto` is `tune: auto`: the planner proposes the space."
-    )
-    default(draft.data["experiment"], "seed", 42)
+    message = "`mode: auto` is `tune: auto`: the planner proposes the space."
+    draft.notice("optimization.mode", message)
+    default(draft.data["experiment"], "seed", _AUTO_MODE_SEED)
     default(optimization, "sampler", "tpe")
     if lowered(optimization["sampler"]) != "grid":
-        default(optimization, "trials", 20)
+        default(optimization, "trials", _AUTO_MODE_TRIALS)
     benchmark = section(draft.data, "benchmark")
     if not benchmark.get("runs") and not draft.data.get("workload"):
         default(benchmark, "engine", "vllm")
-        benchmark["runs"] = _three_sizes(draft, calibration.get("max_concurrency") or 64)
+        streams = calibration.get("max_concurrency") or _AUTO_MODE_STREAMS
+        benchmark["runs"] = _auto_mode_runs(draft, streams)
 
 
-def _three_sizes(draft: Draft, streams: object) -> list[dict[str, Any]]:
+def _auto_mode_runs(draft: Draft, streams: object) -> list[dict[str, Any]]:
     context = draft.data["server"].get("max-model-len")
-    context = context if isinstance(context, int) and context > 1 else 2048 + 128
+    if not isinstance(context, int) or context <= 1:
+        context = sum(_AUTO_MODE_SIZES["large"])
     load = {}
     if "slo" not in draft.data:
-        load = {"requests": 256, "load": {"concurrency": streams}}
+        load = {"requests": _AUTO_MODE_REQUESTS, "load": {"concurrency": streams}}
         message = f"the load is {streams} streams, not calibrated. Add an slo to have it searched."
         draft.notice("optimization.mode", message)
     runs = []
-    for name, prompt, output in (("small", 128, 32), ("medium", 512, 64), ("large", 2048, 128)):
+    for name, (prompt, output) in _AUTO_MODE_SIZES.items():
         output = min(output, context // 2)
         sizes = {"prompt_tokens": min(prompt, context - output), "output_tokens": output}
         runs.append({"name": name, "workload": sizes | load})
@@ -121,6 +130,7 @@ def _three_sizes(draft: Draft, streams: object) -> list[dict[str, Any]]:
 
 def _runs(draft: Draft) -> None:
     benchmark = section(draft.data, "benchmark")
+    default(benchmark, "engine", DEFAULT_GENERATOR)
     if workload := draft.data.pop("workload", None):
         if benchmark.get("runs"):
             raise Problem("stands for one of benchmark.runs. Move it in there.", "workload")
@@ -148,15 +158,14 @@ def _workload(draft: Draft, workload: dict[str, Any], place: str) -> None:
     if isinstance(dataset := workload.get("dataset"), str) and not draft.stored:
         with inside("dataset"):
             if found := existing(dataset, draft.base, Path.cwd()):
-                workload["dataset"] = _finite(found)
+                workload["dataset"] = _file_or_folder(found)
             elif dataset.lower().endswith(_DATA_FILES) or not REMOTE_NAME.fullmatch(dataset):
                 raise Problem(f"{absolute(dataset, draft.base)} does not exist. Check the path.")
 
 
 def _data_paths(draft: Draft, run: dict[str, Any], index: int) -> None:
-    """A load generator counts its paths from the working directory; a worker has its own."""
-    data = run.get("data")
-    for options in [*(data if isinstance(data, list) else [data]), run.get("args")]:
+    """Make the paths among a run's options absolute, as a worker has its own working directory."""
+    for options in [*listed(run.get("data")), run.get("args")]:
         if draft.stored or not isinstance(options, dict):
             continue
         for key, path in options.items():
@@ -164,10 +173,10 @@ def _data_paths(draft: Draft, run: dict[str, Any], index: int) -> None:
             if is_path and isinstance(path, str) and path.strip():
                 found = existing(path, Path.cwd(), draft.base)
                 with inside("benchmark", "runs", index):
-                    options[key] = _finite(found) if found else path
+                    options[key] = _file_or_folder(found) if found else path
 
 
-def _finite(dataset: Path) -> str:
+def _file_or_folder(dataset: Path) -> str:
     if not dataset.is_file() and not dataset.is_dir():
         cause = f"{dataset} is a pipe or a device, and datasets are limited to files and folders"
         raise Problem(f"{cause}. Save it to a file first.")
@@ -190,15 +199,14 @@ def _objectives(draft: Draft) -> None:
 
 def _search(draft: Draft) -> None:
     optimization, benchmark = draft.data["optimization"], draft.data["benchmark"]
-    exhaustive = lowered(optimization.get("sampler")) in ("grid", "one_at_a_time")
+    exhaustive = lowered(optimization.get("sampler")) in EXHAUSTIVE_SAMPLERS
     if draft.data["auto_tune"] and not exhaustive:
         default(optimization, "trials", AUTO_TRIALS)
     bounded = optimization.get("trials") or optimization.get("budget")
     default(optimization, "sampler", "auto" if bounded else "grid")
     if (earlier := optimization.get("warm_start")) is not None and not draft.stored:
         with inside("optimization", "warm_start"):
-            folders = earlier if isinstance(earlier, list) else [earlier]
-            optimization["warm_start"] = [_earlier_run(draft, folder) for folder in folders]
+            optimization["warm_start"] = [_earlier_run(draft, each) for each in listed(earlier)]
     if len(optimization.get("objectives", ())) > 1:
         if benchmark.get("racing"):
             draft.notice("benchmark.racing", "racing is off: a front has no single leader.")

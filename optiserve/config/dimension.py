@@ -10,6 +10,7 @@ from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import Problem
 
 MAX_POINTS = 1_000_000
+"""The most values that one range may have."""
 
 Bound = Annotated[int | float, BeforeValidator(number)]
 
@@ -36,17 +37,18 @@ class Dimension(Section):
     reason: str | None = None
 
     @classmethod
-    def expand(cls, data: Any) -> Any:
-        if isinstance(data, list | tuple):
-            data = {"values": data}
-        if not isinstance(data, dict):
+    def as_mapping(cls, written: object) -> object:
+        if not isinstance(written, list | tuple | dict):
             raise Problem("needs `values: [...]`, or `min`, `max` and `step`.")
+        return written if isinstance(written, dict) else {"values": written}
+
+    @classmethod
+    def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
         if data.get("log") and {"min", "max"} <= data.keys() and not {"step", "values"} & {*data}:
-            data = dict(data)
             data["values"] = _doublings(number(data.pop("min")), number(data.pop("max")))
         if isinstance(values := data.get("values"), list | tuple):
             distinct = list({repr(value): value for value in values}.values())
-            data = {**data, "values": sorted(distinct) if all(map(is_number, values)) else distinct}
+            data["values"] = sorted(distinct) if all(map(is_number, values)) else distinct
         return data
 
     @model_validator(mode="after")
@@ -101,7 +103,7 @@ class Dimension(Section):
         return (int if whole else float)(low + index * step)
 
     def index(self, value: FlagValue) -> int | None:
-        """Where `value` stands. Text also finds what it spells, as the environment holds text."""
+        """Return the place of `value`. Text also finds what it spells, as variables hold text."""
         if self.values is None:
             return self._index_in_range(value)
         for index, choice in enumerate(self.values):

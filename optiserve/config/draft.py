@@ -10,6 +10,8 @@ from typing import Any
 from optiserve.config.study import Origin
 from optiserve.records.errors import Problem
 
+NOT_A_MAPPING = "must be a mapping: `key: value` lines, indented under it."
+
 
 @dataclass
 class Draft:
@@ -18,7 +20,7 @@ class Draft:
     base: Path
     """The folder that the study's own paths count from."""
     stored: bool = False
-    """It comes from a run folder, so the files that it names need not exist here."""
+    """The study comes from a run folder, so the files that it names need not exist here."""
     notices: list[str] = field(default_factory=list)
 
     def notice(self, path: str, message: str) -> None:
@@ -42,12 +44,12 @@ def inside(*path: str | int) -> Iterator[None]:
 
 
 def section(data: dict[str, Any], name: str) -> dict[str, Any]:
-    """The mapping at `name`, created if it was absent or empty."""
+    """Return the mapping at `name`, which is created if it was absent or empty."""
     if data.get(name) is None:
         data[name] = {}
     found = data[name]
     if not isinstance(found, dict):
-        raise Problem("must be a mapping: `key: value` lines, indented under it.", name)
+        raise Problem(NOT_A_MAPPING, name)
     return found
 
 
@@ -66,6 +68,6 @@ def absolute(written: object, base: Path) -> Path:
 
 
 def existing(written: object, *bases: Path) -> Path | None:
-    """The path under the first of `bases` where there is something."""
+    """Return the path under the first of `bases` where there is something."""
     paths = (absolute(written, base) for base in bases)
     return next((path for path in paths if os.path.exists(path)), None)  # noqa: PTH110

@@ -1,4 +1,4 @@
-"""A resolved study as a file again."""
+"""Writes a resolved study as a file, and reads a run's stored one."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +8,7 @@ import yaml
 
 from optiserve.config.document import escape_variables, read_document, read_text
 from optiserve.config.execution import COMMAND_KEYS
+from optiserve.config.fields import map_text
 from optiserve.config.loading import build_config
 from optiserve.config.secret_names import Hint, hint_of
 from optiserve.config.secrets import Redactor, is_distinctive, secrets_in
@@ -17,17 +18,16 @@ _TUNED = {"tune", "tune_env"}
 
 
 def config_data(config: StudyConfig) -> dict[str, Any]:
-    """The study in the file's own form, with defaults written out and secrets redacted."""
+    """Return the study in the file's own form, with defaults written out and secrets redacted."""
     return _redacted(unredacted_data(config), config.origin.variables)
 
 
 def unredacted_data(config: StudyConfig) -> dict[str, Any]:
-    """As `config_data`, but with its secrets, so never to be written or shown."""
+    """Return `config_data` with its secrets, which must never be written or shown."""
     data = config.model_dump(mode="json", exclude_none=True)
     data["server"] = {"model": data.pop("model"), **data["server"]}
-    for place, space in (("tune", config.tune), ("tune_env", config.tune_env)):
-        for name, dimension in space.items():
-            data[place][name] = dimension.model_dump(mode="json", exclude_defaults=True)
+    for place, name, dimension in config.dimensions():
+        data[place][name] = dimension.model_dump(mode="json", exclude_defaults=True)
     if data.pop("auto_tune"):
         data["tune"] = {"auto": True, **data["tune"]}
     # The default objective depends on whether the planner goes on to tune the GPU count.
@@ -54,7 +54,7 @@ def _redacted(data: dict[str, Any], variables: Mapping[str, str]) -> dict[str, A
 
 
 def _redacted_entry(redactor: Redactor, name: str, entry: Any) -> Any:
-    """The name of a tuned setting speaks of its values, and not of its `reason` or `when`."""
+    """Redact a tuned setting. Its name can mark its values as secret, but not its other keys."""
     if not isinstance(entry, dict):
         return entry
     hints = {"values": hint_of(name)}
@@ -62,8 +62,8 @@ def _redacted_entry(redactor: Redactor, name: str, entry: Any) -> Any:
 
 
 def dump_config(config: StudyConfig) -> str:
-    """YAML that loads back as the same study, but for its secrets."""
-    data = _escaped(config_data(config))
+    """Return YAML that loads back as the same study, but for its secrets."""
+    data = map_text(config_data(config), escape_variables)
     # A no-break space at the start of a line reads as indentation, unless it is escaped.
     readable = "\\xa0" not in repr(data)
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=readable, width=100)
@@ -78,7 +78,7 @@ def load_stored(path: Path) -> StudyConfig:
     document = read_document(read_text(path), str(path), {})
     fixed = {key: value for key, value in document.data.items() if key not in _TUNED}
     document.data |= _redacted(fixed, {})
-    return build_config(document, name=path.stem, base=path.absolute().parent, stored=True)
+    return build_config(document, name=path.stem, base=path.absolute().parent, generators=None)
 
 
 def _without_empties(data: dict[str, Any]) -> dict[str, Any]:
@@ -91,11 +91,3 @@ def _without_empties(data: dict[str, Any]) -> dict[str, Any]:
         for key in [key for key, value in mapping.items() if value in ([], {})]:
             del mapping[key]
     return data
-
-
-def _escaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return escape_variables(value) if isinstance(value, str) else value

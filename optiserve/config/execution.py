@@ -56,15 +56,10 @@ class GpuAllocation(Section):
     workers: tuple[DeclaredWorker, ...] = ()
     gpus_per_trial: Count | None = None
 
-    @classmethod
-    def written_keys(cls) -> set[str]:
-        return {*cls.model_fields, "strategy", "allow_sharing"}
+    other_keys = ("strategy", "allow_sharing")
 
     @classmethod
-    def expand(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        data = dict(data)
+    def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
         if data.pop("strategy", "explicit") != "explicit":
             raise Problem("can only be explicit. Remove it.", "strategy")
         if data.pop("allow_sharing", False):
@@ -99,7 +94,7 @@ class Ports(Section):
 
 class Retry(Section):
     max_attempts: Count = 3
-    """Launches of one trial in all: after a fault of the machine, and if written, a timeout."""
+    """A trial's most launches. A machine's fault is retried, and if this is written, a timeout."""
 
 
 class Execution(Section):

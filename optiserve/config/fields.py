@@ -3,8 +3,9 @@
 import math
 import re
 import unicodedata
+from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -13,8 +14,10 @@ from optiserve.records.errors import Problem, suggestion
 
 _SECONDS = {"us": "0.000001", "µs": "0.000001", "μs": "0.000001", "ms": "0.001"}
 _SECONDS |= {"s": "1", "sec": "1", "m": "60", "min": "60", "h": "3600"}
-_LONGEST_WAIT = 2e6
-"""Stands for YAML's `.inf`: 23 days, just inside what the system's timers take."""
+MAX_WAIT_SECONDS = 2_000_000
+"""What YAML's `.inf` stands for: 23 days, just inside what the system's timers take."""
+_LONGEST_DURATION_TEXT = 40
+"""Longer text is no duration, and would be slow to match."""
 
 
 def number(value: object) -> int | float:
@@ -32,15 +35,15 @@ def whole_number(value: object) -> int:
 
 
 def seconds(value: object) -> float:
-    """A positive duration: a number of seconds, or text such as `500ms`, `15m` or `1h30m`."""
+    """Read a positive duration: a number of seconds, or text such as `500ms`, `15m` or `1h30m`."""
     if value == math.inf:
-        return _LONGEST_WAIT
+        return float(MAX_WAIT_SECONDS)
     text = re.sub(r"(?<=[a-z])\s+|\s+(?=[a-zµμ])", "", str(value).strip().lower())
     part = rf"({NUMBER})({'|'.join(sorted(_SECONDS, key=len, reverse=True))})"
     total = 0.0
-    if len(text) <= 40 and re.fullmatch(NUMBER, text):
+    if len(text) <= _LONGEST_DURATION_TEXT and re.fullmatch(NUMBER, text):
         total = float(text)
-    elif len(text) <= 40 and re.fullmatch(rf"(?:{part})+", text):
+    elif len(text) <= _LONGEST_DURATION_TEXT and re.fullmatch(rf"(?:{part})+", text):
         total = float(sum(Decimal(n) * Decimal(_SECONDS[u]) for n, u in re.findall(part, text)))
     if not 0 < total < math.inf:
         raise Problem(f"{value!r} is not a positive duration. Write it like 500ms, 30s, 15m or 1h.")
@@ -66,7 +69,7 @@ def _text(value: object) -> object:
 
 
 def _name(value: object) -> object:
-    """Names become folders and parts of database addresses, so they hold no separators."""
+    """Refuse separators, since a name becomes a folder and part of a database address."""
     name = _text(value)
     name = unicodedata.normalize("NFC", name) if isinstance(name, str) else name
     if isinstance(name, str) and not (
@@ -81,13 +84,24 @@ def _name(value: object) -> object:
     return name
 
 
-def listed(value: object) -> object:
+def listed(value: object) -> Sequence[Any]:
     """Let one item stand for a list of one."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 def lowered(value: object) -> object:
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of nested data or sections with `change` applied to each text value."""
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=map_text(dict(value), change))
+    if isinstance(value, dict):
+        return {key: map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map_text(item, change) for item in value)
+    return change(value) if isinstance(value, str) else value
 
 
 Integer = Annotated[int, BeforeValidator(whole_number)]
@@ -107,25 +121,30 @@ class Section(BaseModel):
         frozen=True, extra="forbid", defer_build=True, ser_json_inf_nan="constants"
     )
 
-    @classmethod
-    def written_keys(cls) -> set[str]:
-        """The keys that a file may hold here."""
-        return set(cls.model_fields)
+    other_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that a file may hold here besides the fields: short forms and older names."""
 
     @classmethod
-    def expand(cls, data: Any) -> Any:
-        """Turn the short forms that a file may use into fields."""
+    def written_keys(cls) -> set[str]:
+        return {*cls.model_fields, *cls.other_keys}
+
+    @classmethod
+    def as_mapping(cls, written: object) -> object:
+        """Return the mapping that a short form such as a word or a list stands for."""
+        return written
+
+    @classmethod
+    def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Turn the mapping's short forms into fields. `data` is a copy, and may be changed."""
         return data
 
     @model_validator(mode="before")
     @classmethod
     def _read(cls, data: Any) -> Any:
-        if isinstance(data, cls):
-            return data
         if isinstance(data, dict):
-            known = cls.written_keys() | set(cls.model_fields)
             for key in data:
-                if key not in known:
+                if key not in cls.written_keys():
                     raise Problem(f"unknown key. {suggestion(str(key), cls.written_keys())}", key)
-            data = {key: value for key, value in data.items() if value is not None}
-        return cls.expand(data)
+        if isinstance(data, cls) or not isinstance(data := cls.as_mapping(data), dict):
+            return data
+        return cls.expand({key: value for key, value in data.items() if value is not None})

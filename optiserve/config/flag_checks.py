@@ -16,7 +16,7 @@ def check_flags(config: StudyConfig, help: FlagHelp) -> None:
 
 
 def flag_problems(config: StudyConfig, help: FlagHelp) -> list[str]:
-    """One line for each such flag, beginning with its file and line."""
+    """Return a message, with file and line, for each flag that this vLLM would refuse."""
     problems = {}
     spellings: dict[str, str] = {}
     for place, key, value in written_values(config):
@@ -31,7 +31,7 @@ def flag_problems(config: StudyConfig, help: FlagHelp) -> list[str]:
 
 
 def written_values(config: StudyConfig) -> Iterator[tuple[str, str, FlagValue]]:
-    """Section, flag and value for all that can be rendered; of a range, only its ends."""
+    """Yield the section, flag and value of every setting. A range gives only its two ends."""
     for name, value in config.server.items():
         yield "server", name, value
     for name, dimension in config.tune.items():

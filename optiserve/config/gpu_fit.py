@@ -8,9 +8,11 @@ from optiserve.flags.parallelism import PARALLEL_SIZES, gpus_needed
 from optiserve.records.candidate import FlagValue, Settings
 from optiserve.records.errors import InputError
 
+_MOST_NOTICES = 5
+
 
 def gpu_counts(config: StudyConfig) -> set[int]:
-    """Every count that the baseline or a point of the space can need."""
+    """Return every GPU count that the baseline or a point of the space can need."""
     counts = {gpus_needed({**config.server, **layout}) for layout in _layouts(config)}
     return counts | ({gpus_needed(config.server)} if config.baseline.enabled else set())
 
@@ -42,7 +44,7 @@ def check_gpu_fit(config: StudyConfig, devices: int, worker: str) -> list[str]:
         f"it needs {gpus_needed(layout)} GPUs, {has}."
         for layout in layouts
         if gpus_needed(layout) > devices
-    ][:5]
+    ][:_MOST_NOTICES]
 
 
 def _shown(settings: Settings) -> str:
@@ -51,7 +53,7 @@ def _shown(settings: Settings) -> str:
 
 
 def _layouts(config: StudyConfig) -> Iterator[dict[str, FlagValue]]:
-    """The combinations of the tuned parallel sizes alone, without those that `when` rules out."""
+    """Yield the combinations of the tuned parallel sizes that `when` does not rule out."""
     tuned = {name: config.tune[name] for name in PARALLEL_SIZES if name in config.tune}
     indices = [[*range(each.size), *([None] if each.when else [])] for each in tuned.values()]
     for point in itertools.product(*indices):
@@ -62,7 +64,7 @@ def _layouts(config: StudyConfig) -> Iterator[dict[str, FlagValue]]:
 
 
 def _possible(config: StudyConfig, name: str, layout: dict[str, FlagValue]) -> bool:
-    """Whether the conditions on `name` can leave it tuned, or untuned, as `layout` has it."""
+    """Return whether its conditions can leave `name` tuned, or untuned, as `layout` has it."""
     when, settings = config.tune[name].when, config.server | layout
     known = [other for other in when if other in PARALLEL_SIZES or other not in config.tune]
     holds = all(settings.get(other) in when[other] for other in known)

@@ -7,6 +7,7 @@ from typing import Any
 
 from optiserve.config.benchmark import DATA_PATH_KEYS
 from optiserve.config.dump import config_data, unredacted_data
+from optiserve.config.fields import map_text
 from optiserve.config.former_redaction import formerly_redacted
 from optiserve.config.study import StudyConfig
 
@@ -32,7 +33,7 @@ class Digest(str):
 
 
 def study_identity(config: StudyConfig) -> dict[str, str]:
-    """A digest of each thing whose change makes earlier results incomparable, by its plain name.
+    """Return a digest of each thing whose change makes results incomparable, by its plain name.
 
     Secrets are left out, so a key may be rotated. So are the budget, the sampler, the analysis
     and the machinery, which change what is measured next but not what was measured.
@@ -51,8 +52,11 @@ def study_identity(config: StudyConfig) -> dict[str, str]:
 def _parts(
     config: StudyConfig, data: dict[str, Any], model: str, contents: list[str]
 ) -> dict[str, object]:
-    """`data` is the redacted study, and `contents` are the digests of its datasets."""
+    """Return what is digested, given the redacted study and the digests of its datasets."""
     benchmark = data["benchmark"]
+    # A dataset counts by its name and content, so that it may be moved.
+    files = _data_files(config)
+    runs = map_text(benchmark["runs"], lambda s: Path(s).name if Path(s) in files else s)
     policy = ("repeats", "min_repeats", "warmup_repeats", "max_failure_percentage")
     server = {k: v for k, v in data["server"].items() if k not in ("model", "host", "port")}
     space = {
@@ -65,7 +69,7 @@ def _parts(
         "server settings": server,
         "env": data.get("env"),
         "search space": space,
-        "workload": [_unplaced(benchmark["runs"], _data_files(config)), contents],
+        "workload": [runs, contents],
         "slo": data.get("slo"),
         "load generator": benchmark["engine"],
         "objective": [each.model_dump() for each in config.objectives],
@@ -81,7 +85,7 @@ def _digest(part: object) -> str:
 
 
 def _model_files(folder: Path) -> list[tuple[str, str | int]]:
-    """Weights count by size: reading them would take minutes."""
+    """Return a local model's files. Weights count by size, as reading them takes minutes."""
     if not folder.is_absolute() or not folder.is_dir():
         return []
     return [
@@ -97,15 +101,6 @@ def _data_files(config: StudyConfig) -> list[Path]:
         names.append(run.workload and run.workload.dataset)
         names += [options.get(key) for options in (*run.data, run.args) for key in DATA_PATH_KEYS]
     return [Path(name) for name in names if isinstance(name, str) and Path(name).is_file()]
-
-
-def _unplaced(value: object, files: list[Path]) -> object:
-    """With each dataset's folder left out: it counts by its content, and may be moved."""
-    if isinstance(value, dict):
-        return {key: _unplaced(item, files) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unplaced(item, files) for item in value]
-    return Path(value).name if isinstance(value, str) and Path(value) in files else value
 
 
 def _content(path: Path) -> str:

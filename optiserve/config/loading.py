@@ -1,17 +1,20 @@
 """Reading a study, with every mistake told by file, line, cause and remedy."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from optiserve.config.benchmark import Generator, Generators
 from optiserve.config.bounded import check_nesting
 from optiserve.config.checks import check_study
 from optiserve.config.defaults import resolve_defaults
 from optiserve.config.document import Document
-from optiserve.config.draft import Draft
+from optiserve.config.draft import NOT_A_MAPPING, Draft
+from optiserve.config.fields import lowered
 from optiserve.config.secrets import Redactor, secrets_in
 from optiserve.config.settings import resolve_settings
 from optiserve.config.study import Origin, StudyConfig
@@ -22,20 +25,25 @@ SECTIONS -= {"model", "auto_tune", "notices", "origin"}
 
 _EXPECTED = {
     "missing": "is missing. Add it.",
-    "model_type": "must be a mapping: `key: value` lines, indented under it.",
-    "dict_type": "must be a mapping: `key: value` lines, indented under it.",
-    "tuple_type": "must be a list, such as [a, b].",
-    "list_type": "must be a list, such as [a, b].",
+    **dict.fromkeys(("model_type", "dict_type"), NOT_A_MAPPING),
+    **dict.fromkeys(("tuple_type", "list_type"), "must be a list, such as [a, b]."),
     "string_type": "must be text. Put it in quotes.",
-    "too_short": "must not be empty.",
-    "string_too_short": "must not be empty.",
-    "bool_parsing": "must be true or false.",
-    "bool_type": "must be true or false.",
+    **dict.fromkeys(("too_short", "string_too_short"), "must not be empty."),
+    **dict.fromkeys(("bool_parsing", "bool_type"), "must be true or false."),
 }
+"""Our words for pydantic's types of error."""
+_MOST_PROBLEMS_SHOWN = 10
 
 
-def build_config(document: Document, *, name: str, base: Path, stored: bool = False) -> StudyConfig:
-    """A `stored` study was checked when it ran, and what it names may be on another machine."""
+def build_config(
+    document: Document, *, name: str, base: Path, generators: Mapping[str, Generator] | None
+) -> StudyConfig:
+    """Resolve a study's defaults and check it, or raise `InputError`.
+
+    A stored study is built without `generators`, and is not checked as a whole: it was when it
+    ran, and what it names may be on another machine.
+    """
+    stored = generators is None
     origin = Origin(document.file, document.lines, document.variables)
     redactor = Redactor(secrets_in([document.data, document.variables]))
     draft = Draft(document.data, origin, base, stored)
@@ -45,10 +53,12 @@ def build_config(document: Document, *, name: str, base: Path, stored: bool = Fa
         if not stored:
             check_nesting(draft.data)
         resolve_defaults(draft, name)
-        config = StudyConfig.model_validate({**draft.data, "origin": origin})
-        if stored:
+        chosen = str(lowered(draft.data["benchmark"]["engine"]))
+        choice = None if generators is None else Generators(generators, chosen)
+        config = StudyConfig.model_validate({**draft.data, "origin": origin}, context=choice)
+        if choice is None:
             return config
-        notices = dict.fromkeys([*draft.notices, *check_study(config)])
+        notices = dict.fromkeys([*draft.notices, *check_study(config, choice)])
         return config.model_copy(update={"notices": tuple(map(redactor.text, notices))})
     except Problem as problem:
         problems = [problem]
@@ -59,7 +69,7 @@ def build_config(document: Document, *, name: str, base: Path, stored: bool = Fa
         ]
         problems = [_problem(details) for details in causes]
     lines = dict.fromkeys(format_problem(problem, origin) for problem in problems)
-    raise InputError(redactor.text("\n".join(list(lines)[:10])))
+    raise InputError(redactor.text("\n".join(list(lines)[:_MOST_PROBLEMS_SHOWN])))
 
 
 def _check_sections(data: dict[str, Any]) -> None:
@@ -86,6 +96,7 @@ def _problem(details: ErrorDetails) -> Problem:
 
 
 def format_problem(problem: Problem, origin: Origin) -> str:
+    """Return the problem as `file:line: key: message`."""
     path = ".".join(map(str, problem.path))
     shown = path
     # Name the key as the user wrote it, where a short form stood for a longer one.

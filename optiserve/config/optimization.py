@@ -3,10 +3,11 @@
 import re
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from optiserve.config.benchmark import DEFAULT_REPEATS
 from optiserve.config.fields import (
     Count,
     Duration,
@@ -23,6 +24,8 @@ from optiserve.config.metrics import GOODPUTS, LATENCIES, THROUGHPUTS, lower_is_
 from optiserve.records.errors import Problem
 
 Sampler: TypeAlias = Literal["auto", "gp", "tpe", "nsga2", "random", "grid", "one_at_a_time"]
+EXHAUSTIVE_SAMPLERS = ("grid", "one_at_a_time")
+"""The samplers that run out of points, and so need neither `trials` nor a `budget`."""
 
 
 def _statistic(value: object) -> str:
@@ -39,16 +42,14 @@ class Figure(Section):
     metric: Text
     statistic: Annotated[str, BeforeValidator(_statistic)] = "average"
 
-    @classmethod
-    def written_keys(cls) -> set[str]:
-        return {*cls.model_fields, "percentile"}
+    other_keys: ClassVar[tuple[str, ...]] = ("percentile",)
 
     @classmethod
-    def expand(cls, data: Any) -> Any:
-        data = {"metric": data} if isinstance(data, str) else data
-        if not isinstance(data, dict):
-            return data
-        data = dict(data)
+    def as_mapping(cls, written: object) -> object:
+        return {"metric": written} if isinstance(written, str) else written
+
+    @classmethod
+    def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
         if "percentile" in data:
             if "statistic" in data:
                 raise Problem("says the same as `statistic`. Keep one of them.", "percentile")
@@ -72,15 +73,11 @@ class Objective(Figure):
     maximize: bool = True
     """Unless it is given, a latency is minimised and all else maximised."""
 
-    @classmethod
-    def written_keys(cls) -> set[str]:
-        return {*super().written_keys(), "direction"}
+    other_keys = (*Figure.other_keys, "direction")
 
     @classmethod
-    def expand(cls, data: Any) -> Any:
+    def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
         data = super().expand(data)
-        if not isinstance(data, dict):
-            return data
         natural = "minimize" if lower_is_better(str(data.get("metric"))) else "maximize"
         direction = lowered(data.pop("direction", natural))
         if direction not in ("minimize", "maximize"):
@@ -95,12 +92,11 @@ class Constraint(Figure):
     max: Annotated[Number, Field(ge=0)] | None = None
 
     @classmethod
-    def expand(cls, data: Any) -> Any:
+    def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
         data = super().expand(data)
-        if isinstance(data, dict):
-            for key in ("min", "max"):
-                if isinstance(data.get(key), str):
-                    data[key] = _bound(data[key].strip(), str(data.get("metric")), key)
+        for key in ("min", "max"):
+            if isinstance(data.get(key), str):
+                data[key] = _bound(data[key].strip(), str(data.get("metric")), key)
         return data
 
     @model_validator(mode="after")
@@ -117,28 +113,25 @@ def _bound(text: str, metric: str, key: str) -> float:
             return number(re.sub(r"\s*[um]?s$" if unit == "ms" else rf"(?i)\s*{unit}$", "", text))
         return float(Decimal(str(seconds(text))) * 1000)
     except Problem:
-        raise Problem(
-            f"{text!r} is not a bound on {metric}. Write it like 100{unit}.", key
-        ) from None
+        message = f"{text!r} is not a bound on {metric}. Write it like 100{unit}."
+        raise Problem(message, key) from None
 
 
 class Optimization(Section):
     objectives: tuple[Objective, ...] = ()
-    """As the file gave them. `StudyConfig.objectives` also supplies the default."""
-    sampler: Annotated[Sampler, BeforeValidator(lowered)] = "grid"
+    """The objectives that the file gave. `StudyConfig.objectives` also supplies the default."""
+    sampler: Annotated[Sampler, BeforeValidator(lowered)]
     trials: Count | None = None
     budget: Duration | None = None
     storage: Text | None = None
     warm_start: Annotated[tuple[Path, ...], BeforeValidator(listed)] = ()
     constraints: Annotated[tuple[Constraint, ...], BeforeValidator(listed)] = ()
 
-    @classmethod
-    def written_keys(cls) -> set[str]:
-        return {*cls.model_fields, "maximize", "objective", "mode", "calibration"}
+    other_keys = ("maximize", "objective", "mode", "calibration")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.sampler not in ("grid", "one_at_a_time") and not (self.trials or self.budget):
+        if self.sampler not in EXHAUSTIVE_SAMPLERS and not (self.trials or self.budget):
             raise Problem(f"{self.sampler} needs `trials` or a `budget` to end.", "sampler")
         if self.storage is not None and not re.match(r"[\w+]+://", self.storage):
             raise Problem("must be a database URL, such as postgresql://host/name.", "storage")
@@ -149,25 +142,23 @@ class Optimization(Section):
 
 
 class FinalistValidation(Section):
+    """The fresh launches of the baseline and the best trials that decide the verdict."""
+
     top_k: Count = 2
     rounds: Count = 2
-    repeats: Count = 3
-    """In each round. In a study it defaults to `benchmark.repeats`."""
+    repeats: Count = DEFAULT_REPEATS
+    """The repeats in each round. Unless it is written, a study uses `benchmark.repeats`."""
 
 
 class Analysis(Section):
     drift_threshold: Annotated[Share, Field(ge=0)] = 0.05
     finalist_validation: FinalistValidation | None = Field(default_factory=FinalistValidation)
-    """None when the file says `false`."""
+    """It is None when the file says `false`."""
+
+    other_keys = ("llm_summary",)
 
     @classmethod
-    def written_keys(cls) -> set[str]:
-        return {*cls.model_fields, "llm_summary"}
-
-    @classmethod
-    def expand(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
+    def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
         if (wanted := lowered(data.get("finalist_validation"))) in (True, "true", False, "false"):
             return {**data, "finalist_validation": {} if wanted in (True, "true") else None}
         return data

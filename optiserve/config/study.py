@@ -1,9 +1,10 @@
 """A study file with every default resolved."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -33,7 +34,7 @@ from optiserve.config.fields import (
 )
 from optiserve.config.optimization import Analysis, Objective, Optimization
 from optiserve.flags.parallelism import PARALLEL_SIZES, gpus_needed
-from optiserve.records.candidate import BASELINE, Candidate, FlagValue, Launch
+from optiserve.records.candidate import BASELINE, Candidate, FlagValue, Launch, Settings
 from optiserve.records.engine import CAPABILITIES, Capabilities
 from optiserve.records.errors import Problem
 
@@ -44,7 +45,7 @@ class Origin:
 
     file: str = field(default="study", compare=False)
     lines: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
-    """By dotted path; items of a list by their index."""
+    """The line of each key by its dotted path, in which a list's item has its index."""
     variables: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
     """What `${VAR}` brought in. Their names tell which of the values are secrets."""
 
@@ -92,7 +93,7 @@ class Baseline(Section):
 class Timeouts(Section):
     startup: Duration = 900.0
     benchmark: Duration | None = None
-    """None leaves it to `benchmark_timeout`."""
+    """If it is None, `load.registry.benchmark_timeout` derives a limit from each run."""
 
 
 class Logging(Section):
@@ -108,8 +109,8 @@ class EngineChoice(Section):
     count: Count = 1
 
     @classmethod
-    def expand(cls, data: Any) -> Any:
-        return {"kind": data} if isinstance(data, str) else data
+    def as_mapping(cls, written: object) -> object:
+        return {"kind": written} if isinstance(written, str) else written
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -137,7 +138,7 @@ class Quality(Section):
 
 
 class StudyConfig(Section):
-    """Build one with `load_config` or `parse_config`, which also check it as a whole."""
+    """A whole study. Build one with `load_config` or `parse_config`, which also check it."""
 
     experiment: Experiment
     model: str
@@ -149,7 +150,7 @@ class StudyConfig(Section):
     auto_tune: bool = False
     """The planner has yet to propose a space; until then `tune` holds only the user's entries."""
     slo: Slo | None = None
-    optimization: Optimization = Field(default_factory=Optimization)
+    optimization: Optimization
     benchmark: Benchmark
     baseline: Baseline = Field(default_factory=Baseline)
     analysis: Analysis = Field(default_factory=Analysis, validate_default=True)
@@ -173,7 +174,7 @@ class StudyConfig(Section):
 
     @property
     def objectives(self) -> tuple[Objective, ...]:
-        """The first one decides."""
+        """The file's objectives, or else the default. The first one decides the verdict."""
         if self.optimization.objectives:
             return self.optimization.objectives
         if self.slo is None:
@@ -182,9 +183,24 @@ class StudyConfig(Section):
         return (Objective(metric="goodput_per_gpu" if per_gpu else "goodput"),)
 
     @property
+    def metrics(self) -> list[str]:
+        """The metrics that the objectives and the constraints name."""
+        return [each.metric for each in (*self.objectives, *self.optimization.constraints)]
+
+    @property
     def space_size(self) -> int:
-        """Combinations of the tuned values. Conditions can only make the space smaller."""
-        return math.prod(each.size for each in (*self.tune.values(), *self.tune_env.values()))
+        """The number of combinations of tuned values, of which conditions may rule some out."""
+        return math.prod(dimension.size for _, _, dimension in self.dimensions())
+
+    def dimensions(self) -> Iterator[tuple[str, str, Dimension]]:
+        """Yield the section, name and dimension of each tuned flag and variable."""
+        for place, space in (("tune", self.tune), ("tune_env", self.tune_env)):
+            yield from ((place, name, dimension) for name, dimension in space.items())
+
+    def host(self, settings: Settings | None = None) -> str:
+        """Return where a server with these settings listens, by default with the fixed ones."""
+        settings = self.server if settings is None else settings
+        return str(settings.get("host") or self.execution.host)
 
     def launch(self, candidate: Candidate = BASELINE) -> Launch:
         """Resolve a candidate, by default the baseline, to what its server is given.
@@ -202,5 +218,5 @@ class StudyConfig(Section):
         return self.model_copy(update={"tune": proposed | self.tune, "auto_tune": False})
 
     def where(self, path: str) -> str:
-        """`chat.yaml:14` for `tune.max-num-seqs`, or the nearest line that was written."""
+        """Return `chat.yaml:14` for `tune.max-num-seqs`, or the nearest line that was written."""
         return self.origin.where(path)

@@ -1,1 +1,1 @@
-"""The load generators, which give the same request records, and supervised processes."""
+"""The load generators. Each states what it can do, and all give the same request records."""

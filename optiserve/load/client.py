@@ -1,44 +1,27 @@
-"""What holds for either tool as a client: its environment, and checks on what it measured."""
+"""What holds for every tool as an HTTP client: its proxy, and checks on what it measured."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 
-from optiserve.records.notices import (
-    Notice,
-    TrialWarning,
-)
+from optiserve.records.notices import Notice, TrialWarning
 from optiserve.records.request import CUT_SHORT, LoadLevel, Request
 
-_SAMPLE_SECONDS = 1.0
-_SHORTEST_SPAN = 2.0
+PROGRESS_SECONDS = 0.25
+"""The least time between two progress events."""
+_SAMPLE_SECONDS, _SHORTEST_SPAN = 1.0, 2.0
+"""How often the client's CPU time is read, and the fewest seconds over which it is judged."""
 _SATURATED = 0.9
 """A Python process that uses this much of a core keeps its sockets waiting."""
-_LATE_SECONDS = 0.1
-_LATE_SHARE = 0.05
-
-
-def client_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """The user's environment, with usage reports off and no thread pool to rival the server."""
-    return {
-        **environment,
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-        "VLLM_NO_USAGE_STATS": "1",
-        "OMP_NUM_THREADS": "1",
-        "OPENBLAS_NUM_THREADS": "1",
-        "TOKENIZERS_PARALLELISM": "false",
-        "PYTHONUNBUFFERED": "1",
-    }
+_LATE_SECONDS, _LATE_SHARE = 0.1, 0.05
+"""The client is behind its schedule if it sends more than this share of requests this late."""
 
 
 def bypass_proxy(environment: Mapping[str, str], host: str) -> dict[str, str]:
-    """`environment`, with `host` among those that are reached without a proxy."""
+    """Return `environment` with `host` among those that are reached without a proxy."""
     direct = environment.get("no_proxy") or environment.get("NO_PROXY") or ""
     # A star means every host only where it stands alone.
     if direct != "*":
@@ -46,23 +29,10 @@ def bypass_proxy(environment: Mapping[str, str], host: str) -> dict[str, str]:
     return {**environment, "no_proxy": direct, "NO_PROXY": direct}
 
 
-def python_path(environment: Mapping[str, str]) -> str:
-    """A PYTHONPATH under which a child finds this very package, installed or not."""
-    ours = str(Path(__file__).parents[2])
-    return os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), ours]))
-
-
-def core_count(cores: Sequence[int]) -> int:
-    """How many cores a worker has, given its own, if it was allotted any."""
-    if cores:
-        return len(cores)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def fail_if_short(request: Request, tokens_due: int | None, why: str | None = None) -> Request:
     """Make an error of a reply that stops short of a length that was forced on the server.
 
-    Either tool can take a stream that broke off for a success, and a quick one at that.
+    A tool can take a stream that broke off for a success, and a quick one at that.
     """
     if request.status != "ok" or tokens_due is None or request.output_tokens >= tokens_due:
         return request
@@ -81,7 +51,7 @@ class Bottleneck:
         self._shares: dict[int, float] = {}
 
     def sample(self) -> None:
-        """Call while requests are flowing, as often as is convenient."""
+        """Read the client's CPU time. Call it as often as is convenient while requests flow."""
         now = time.monotonic()
         if now - self._sampled < _SAMPLE_SECONDS:
             return

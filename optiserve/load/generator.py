@@ -1,49 +1,88 @@
-"""What an engine asks of a load generator, whichever tool it is."""
+"""The base class of the load generators."""
 
 import json
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.secrets import Redactor
-from optiserve.load.tokenizer import Tokenizer
+from optiserve.config.study import StudyConfig
 from optiserve.records.events import Emit
-from optiserve.records.notices import (
-    Notice,
-)
-from optiserve.records.request import LoadLevel
+from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.load import LoadGenerator, LoadResult, Target, Tokenizer
+
+_QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONUNBUFFERED": "1",
+}
+"""A tool sends no usage report, and starts no thread pool that would rival the server."""
 
 
-@dataclass(frozen=True)
-class Target:
-    """A server that is ready for load."""
+class BaseGenerator(LoadGenerator[BenchmarkRun]):
+    """A `LoadGenerator` that keeps secrets out of its results. A subclass implements `_send`."""
 
-    base_url: str
-    """Such as `http://127.0.0.1:8000`, with no `/v1`."""
-    model: str
-    """The name that it serves."""
-    tokenizer: str
-    """A folder or a Hub id. With a folder, the load generator needs no network."""
-    api_key: str | None = field(default=None, repr=False)
-    trust_remote_code: bool = False
-    tokenizer_mode: str | None = None
-    """vLLM's `tokenizer-mode`, if the tokenizer needs one."""
-    cache_is_reset: bool = True
-    """Whether its prefix cache is emptied before each run. If not, no prompt is sent twice."""
+    def __init__(
+        self,
+        config: StudyConfig,
+        environment: Mapping[str, str],
+        vllm_command: Sequence[str],
+        cores: Sequence[int],
+    ) -> None:
+        self._config, self._vllm_command, self._cores = config, vllm_command, tuple(cores)
+        self._environment = {**environment, **config.env, **_QUIET}
+        self._redactor = Redactor.of(config, environment)
+        self._abandoned = threading.Event()
+        self._checked: set[Tokenizer] = set()
+
+    def check(self, tokenizer: Tokenizer) -> None:
+        if tokenizer not in self._checked:
+            self._abandoned.clear()
+            self._try_tokenizer(tokenizer)
+            self._checked.add(tokenizer)
+
+    def run(
+        self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
+    ) -> LoadResult:
+        self._abandoned.clear()
+        return _without_secrets(self._send(target, run, seed, timeout, emit), self._redactor)
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+
+    def _try_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Do the work of `check`, for a tokenizer that has not yet passed it."""
+
+    @abstractmethod
+    def _send(
+        self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
+    ) -> LoadResult:
+        """Do the work of `run`, and return soon after `_abandoned` is set."""
+
+    def _python_environment(self) -> dict[str, str]:
+        """Return the environment in which a child finds this very package, installed or not."""
+        paths = [self._environment.get("PYTHONPATH"), str(Path(__file__).parents[2])]
+        return {**self._environment, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-@dataclass(frozen=True)
-class LoadResult:
-    levels: list[LoadLevel]
-    files: dict[str, str] = field(default_factory=dict)
-    """The tool's raw JSON by file name, without texts or secrets."""
-    warnings: list[Notice] = field(default_factory=list)
-    abandoned: bool = False
-    """It was ended early. `levels` holds what could be kept, which may be nothing."""
+def timed_out(title: str, timeout: float) -> StepFailed:
+    """Return the failure of a tool that has passed its time limit."""
+    remedy = "if it needs longer, raise timeouts.benchmark"
+    return StepFailed(FailureKind.CLIENT_HUNG, f"{title} did not finish in {timeout:g} s; {remedy}")
 
 
-def without_secrets(result: LoadResult, redactor: Redactor) -> LoadResult:
-    """Errors quote the server, which may in turn quote a key or its environment."""
+def _without_secrets(result: LoadResult, redactor: Redactor) -> LoadResult:
+    """Redact the errors: they quote the server, which may quote a key or its environment."""
     errors = {r.error for level in result.levels for r in level.requests if r.error}
     hidden = {error: safe for error in errors if (safe := redactor.text(error)) != error}
     if not hidden:
@@ -56,44 +95,16 @@ def without_secrets(result: LoadResult, redactor: Redactor) -> LoadResult:
         for level in result.levels
     ]
     files = {
-        name: json.dumps(
-            json.loads(text, object_hook=lambda fields: _hide_errors(fields, redactor))
-        )
+        name: json.dumps(json.loads(text, object_hook=partial(_hide_errors, redactor)))
         for name, text in result.files.items()
     }
     return replace(result, levels=levels, files=files)
 
 
-def _hide_errors(fields: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
+def _hide_errors(redactor: Redactor, fields: dict[str, Any]) -> dict[str, Any]:
     for name in fields.keys() & {"error", "errors", "traceback"}:
         if isinstance(value := fields[name], str):
             fields[name] = redactor.text(value)
         elif isinstance(value, list):
             fields[name] = [redactor.text(str(item)) for item in value]
     return fields
-
-
-class LoadGenerator(Protocol):
-    def warm(self) -> None:
-        """Start whatever takes long to start, in the background, and return at once."""
-
-    def check(self, tokenizer: Tokenizer) -> None:
-        """Raise `InputError` if the study's runs need this tokenizer and the tool cannot load it.
-
-        Called before each launch. It waits for the tool only where the files leave a doubt.
-        """
-
-    def run(
-        self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
-    ) -> LoadResult:
-        """Send the prompts and arrivals that `seed` fixes. Failed requests are a result too.
-
-        Raises `StepFailed` if the tool crashes or passes `timeout`, having ended it, and
-        `InputError` if it refuses one of the run's options.
-        """
-
-    def abandon(self) -> None:
-        """From another thread, make the `run` in progress return soon. Otherwise do nothing."""
-
-    def close(self) -> None:
-        """End every process of the tool, and any `run` in progress."""

@@ -5,36 +5,36 @@ always has, vLLM sends no chunk at all for a token that the parser keeps. But it
 only once the first token is made, and closes it with the last.
 """
 
+import contextlib
 import json
 from typing import Any
 
 _LONGEST_MESSAGE = 2000
+"""The characters of a server's error that are kept, since it may quote the whole prompt."""
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls", "function_call")
 _BEFORE_GENERATION = ("response.created", "response.queued", "response.in_progress")
 """The events that `/v1/responses` sends as it accepts a request."""
 
 
 def event_of(line: str) -> dict[str, Any]:
-    """The object in one line of a stream. It is empty for a comment and for the closing line."""
+    """Return the object in a line of a stream, which is empty for a comment or the last line."""
     data = line.removeprefix("data:").strip()
     return json.loads(data) if line.startswith("data:") and data.startswith("{") else {}
 
 
 def has_output(choice: dict[str, Any]) -> bool:
-    """Whether a chunk's choice holds text, reasoning or part of a tool call."""
+    """Return whether a chunk's choice holds text, reasoning or part of a tool call."""
     return bool(choice.get("text")) or any(map((choice.get("delta") or {}).get, _OUTPUT_FIELDS))
 
 
 def refusal(status: int, reason: str, body: str) -> str:
-    """An HTTP error as one line, with the server's own message: `400 Bad Request: ...`."""
+    """Return an HTTP error as one line, with the server's own message: `400 Bad Request: ...`."""
     message: Any = body
-    try:
+    with contextlib.suppress(ValueError):
         message = json.loads(body)
         for name in ("error", "detail", "message"):
             if isinstance(message, dict):
                 message = message.get(name) or message
-    except ValueError:
-        pass
     said = " ".join(str(message).split())[:_LONGEST_MESSAGE]
     return f"{status} {reason}".strip() + (f": {said}" if said else "")
 
@@ -81,7 +81,7 @@ class Reply:
         return self._opened if withheld else self._first
 
     def stopped_before(self, tokens: int) -> bool:
-        """Whether the server ended it of its own accord, with fewer tokens than that."""
+        """Return whether the server ended the reply of its own accord, short of `tokens`."""
         return self.finish_reason in ("stop", "tool_calls") and (self.tokens or tokens) < tokens
 
     def _is_token(self, event: dict[str, Any], count: int | None, now: float) -> bool:

@@ -1,59 +1,35 @@
-"""How long one execution of a run may take before its load generator counts as hung."""
+"""How long a load generator may take before it counts as hung. All figures are seconds."""
 
-from optiserve.config.benchmark import BenchmarkRun
-from optiserve.config.study import StudyConfig
+from optiserve.config.fields import listed
 from optiserve.flags.numbers import read_number
 
-CLIENT_START = 120.0
-"""Importing a load generator and loading its tokenizer, on a busy machine."""
-LEVEL_START = 15.0
-UNTIMED_LEVEL = 3600.0
+IMPORT_SECONDS = 600.0
+"""The limit on a tool's first start. Torch can take minutes to import from a cold network disk."""
+_CLIENT_START = 120.0
+_LEVEL_START = 15.0
+"""What a busy machine is allowed for starting the tool with its tokenizer, and each level."""
+_COUNTED_LEVEL = 3600.0
 """A level that ends after a count of requests lasts as long as the server makes it."""
+_OVERRUN_SHARE, _LEAST_OVERRUN = 0.25, 30.0
+"""A run with a duration may pass it by this share, and at least by this long."""
 
 
-def benchmark_timeout(config: StudyConfig, run: BenchmarkRun) -> float:
-    """`timeouts.benchmark`, or else every level's duration with a margin and the client's start."""
-    if config.timeouts.benchmark is not None:
-        return config.timeouts.benchmark
-    levels = _levels(run)
-    durations = [each["seconds"] for each in run.constraints if each["kind"] == "max_duration"]
-    if durations:
-        listed = durations[0] if isinstance(durations[0], list) else [durations[0]]
-        each = [_amount(item) for item in listed]
-        expected = sum(each) + max(each, default=0) * max(0, levels - len(each))
-        return expected + max(30.0, expected / 4) + levels * LEVEL_START + CLIENT_START
-    return _arrival_seconds(run) + levels * UNTIMED_LEVEL + CLIENT_START
+def timed_timeout(seconds: float, levels: int) -> float:
+    """Return the limit for a run whose levels are set to last `seconds` in all."""
+    overrun = max(_LEAST_OVERRUN, seconds * _OVERRUN_SHARE)
+    return seconds + overrun + levels * _LEVEL_START + _CLIENT_START
 
 
-def _levels(run: BenchmarkRun) -> int:
-    profile = run.profile or {}
-    for key in ("streams", "rate", "rates"):
-        if isinstance(values := profile.get(key), list):
-            return max(1, len(values))
-    if profile.get("kind") == "sweep":
-        return int(_amount(profile.get("sweep_size"))) or 10
-    if profile.get("kind") == "goodput":
-        return int(_amount(profile.get("max_probes"))) or 15
-    if profile.get("kind") == "knee":
-        streams = profile.get("initial_streams")
-        first = len(streams) if isinstance(streams, list) else int(_amount(profile.get("count")))
-        # It may go on to measure on both sides of the knee that it found.
-        return (first or 10) + 2 * (int(_amount(profile.get("points_each_side"))) or 5) + 1
-    return 1
+def counted_timeout(arrival_seconds: float, levels: int = 1) -> float:
+    """Return the limit for a run that ends after a count of requests."""
+    return arrival_seconds + levels * _COUNTED_LEVEL + _CLIENT_START
 
 
-def _arrival_seconds(run: BenchmarkRun) -> float:
-    """How long the requests of a counted run take to arrive, where its rate is known."""
-    if run.workload is not None:
-        return run.workload.request_count / run.workload.rate if run.workload.rate else 0.0
-    if run.profile is None:
-        count, rates = run.args.get("num-prompts", 1000), run.args.get("request-rate")
-    else:
-        count = next((each["count"] for each in run.constraints if "count" in each), 0)
-        rates = run.profile.get("rate")
-    known = [_amount(rate) for rate in (rates if isinstance(rates, list) else [rates])]
-    return sum(_amount(count) / rate for rate in known if rate > 0)
+def seconds_to_arrive(count: object, rates: object) -> float:
+    """Return how long `count` requests take to arrive at one rate, or at each of a list in turn."""
+    known = map(number_or_zero, listed(rates))
+    return sum(number_or_zero(count) / rate for rate in known if rate > 0)
 
 
-def _amount(value: object) -> float:
-    return float(read_number(str(value)) or 0)
+def number_or_zero(option: object) -> float:
+    return float(read_number(str(option)) or 0)

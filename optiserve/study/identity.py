@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from optiserve.config.study import StudyConfig
+from optiserve.load.registry import GENERATORS
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Machine
 from optiserve.store.claim import differences
@@ -13,8 +14,8 @@ def machine_identity(config: StudyConfig, machine: Machine) -> dict[str, str]:
     identity = {"card": machine.card or "none"}
     if config.engine.capabilities.measures:
         identity["vLLM version"] = machine.versions.get("vllm", "unknown")
-        if config.benchmark.engine == "guidellm":
-            identity["GuideLLM version"] = machine.versions.get("guidellm", "unknown")
+        if (spec := GENERATORS[config.benchmark.engine]).package:
+            identity[f"{spec.title} version"] = machine.versions.get(spec.package, "unknown")
     return identity
 
 

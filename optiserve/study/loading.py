@@ -12,6 +12,7 @@ from optiserve.config.bounded import check_nesting
 from optiserve.config.document import Document, read_document, read_text
 from optiserve.config.loading import build_config, format_problem
 from optiserve.config.study import Origin, StudyConfig
+from optiserve.load.registry import GENERATORS
 from optiserve.records.errors import InputError, Problem
 
 
@@ -25,7 +26,7 @@ def load_config(path: str | os.PathLike[str]) -> StudyConfig:
 def parse_config(
     mapping: Mapping[str, Any], *, name: str = "study", base: Path | None = None
 ) -> StudyConfig:
-    """As `load_config`, from a file's data. Its relative paths count from `base`."""
+    """Check a study that is given as a file's data. Its relative paths count from `base`."""
     try:
         check_nesting(dict(mapping))
     except Problem as problem:
@@ -36,4 +37,4 @@ def parse_config(
 
 def config_from_document(document: Document, *, name: str, base: Path) -> StudyConfig:
     """Check a study that has been read. `name` is its default name."""
-    return build_config(document, name=name, base=base)
+    return build_config(document, name=name, base=base, generators=GENERATORS)

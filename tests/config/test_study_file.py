@@ -5,7 +5,7 @@ import pytest
 from optiserve.config.dimension import Dimension
 from optiserve.config.gpu_fit import gpu_counts
 from optiserve.config.identity import study_identity
-from optiserve.load.timeouts import benchmark_timeout
+from optiserve.load.registry import benchmark_timeout
 from optiserve.records.candidate import Candidate
 from tests.config.files import load, refusal, study
 

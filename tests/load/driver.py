@@ -3,10 +3,10 @@
 import os
 from collections import Counter
 
-from optiserve.config.benchmark import BenchmarkRun
-from optiserve.load.generator import Target
-from optiserve.load.registry import load_generator
+from optiserve.config.benchmark import BenchmarkRun, Generators
+from optiserve.load.registry import GENERATORS
 from optiserve.records.events import LogText
+from optiserve.records.load import Target, Tokenizer
 from optiserve.study.loading import parse_config
 
 KEY = "sk-quite-secret-0123456789"
@@ -40,7 +40,9 @@ class Driver:
                 **(study or {}),
             }
         )
-        self.generator = load_generator(self.config, environment, command or standin.command, ())
+        self.generators = Generators(GENERATORS, engine)
+        command = command or standin.command
+        self.generator = self.generators.spec.create(self.config, environment, command, ())
         self.events = []
 
     def __enter__(self):
@@ -53,8 +55,9 @@ class Driver:
     def run(self, url, options, seed=1, timeout=120, **target):
         """Against a stand-in that serves the name `served`, unless `target` says otherwise."""
         self.events = []
-        target = Target(url, **{"model": "served", "tokenizer": self.model, **target})
-        run = BenchmarkRun.model_validate({"name": "test", **options})
+        tokenizer = Tokenizer(target.pop("tokenizer", self.model))
+        target = Target(url, **{"model": "served", "tokenizer": tokenizer, **target})
+        run = BenchmarkRun.model_validate({"name": "test", **options}, context=self.generators)
         return self.generator.run(target, run, seed, timeout, self.events.append)
 
     @property

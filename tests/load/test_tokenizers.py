@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from optiserve.load.tokenizer import Tokenizer
 from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
+from optiserve.records.load import Tokenizer
 from tests.engines.vllm.rig import rig, study_of
 from tests.load.driver import serve, statuses, workload
 

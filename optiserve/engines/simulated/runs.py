@@ -5,10 +5,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from optiserve.config.benchmark import BenchmarkRun, Workload
+from optiserve.config.fields import listed
 from optiserve.engines.simulated.traffic import Length, Traffic
+from optiserve.load.vllm_bench.arguments import (
+    DEFAULT_INPUT_LEN,
+    DEFAULT_OUTPUT_LEN,
+    DEFAULT_PROMPTS,
+)
 from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import InputError
 
+_MOST_STDEVS = 5
+"""A normal length with no bound of its own stays this many deviations from its mean."""
 _SPREAD = ("", "_stdev", "_min", "_max")
 _DATA_KEYS = {f"{side}_tokens{part}" for side in ("prompt", "output") for part in _SPREAD}
 _DATA_KEYS |= {"kind", "prefix_tokens", "prefix_count"}
@@ -25,7 +33,7 @@ _BENCH_ARGS = {
 
 
 def traffic_of(run: BenchmarkRun) -> list[Traffic]:
-    """One for each of its load levels. Raises `InputError` for what cannot be simulated."""
+    """Return the traffic of each load level, or raise `InputError` if it cannot be simulated."""
     try:
         if run.workload is not None:
             return [_workload(run.workload)]
@@ -110,13 +118,13 @@ def _bench(args: Mapping[str, FlagValue]) -> Traffic:
         return Length(mean, max(1, math.floor(mean * (1 - ratio))), math.ceil(mean * (1 + ratio)))
 
     return Traffic(
-        prompt=length("input-len", 1024),
-        output=length("output-len", 128),
+        prompt=length("input-len", DEFAULT_INPUT_LEN),
+        output=length("output-len", DEFAULT_OUTPUT_LEN),
         prefix_tokens=int(_number(args, "random-prefix-len", 0)),
         streams=_count(args, "max-concurrency"),
         rate=None if math.isinf(rate) else rate,
         burstiness=burstiness,
-        requests=_count(args, "num-prompts") or 1000,
+        requests=_count(args, "num-prompts") or DEFAULT_PROMPTS,
     )
 
 
@@ -125,8 +133,8 @@ def _length(data: Mapping[str, FlagValue], name: str) -> Length:
     if mean is None:
         raise ValueError(f"it needs {name}")
     stdev = _number(data, f"{name}_stdev", 0)
-    least = _count(data, f"{name}_min") or max(1, round(mean - 5 * stdev))
-    most = _count(data, f"{name}_max") or round(mean + 5 * stdev)
+    least = _count(data, f"{name}_min") or max(1, round(mean - _MOST_STDEVS * stdev))
+    most = _count(data, f"{name}_max") or round(mean + _MOST_STDEVS * stdev)
     return Length(mean, least, max(least, most), stdev)
 
 
@@ -153,8 +161,7 @@ def _count(options: Mapping[str, FlagValue], name: str) -> int | None:
 
 
 def _several(options: Mapping[str, FlagValue], name: str) -> list[float]:
-    value = options.get(name)
-    numbers = [_number({name: x}, name) for x in (value if isinstance(value, list) else [value])]
+    numbers = [_number({name: value}, name) for value in listed(options.get(name))]
     if not numbers or not all(numbers):
         raise ValueError(f"{name} must be above 0")
     return numbers

@@ -1,7 +1,6 @@
 """The steps of a trial on real vLLM."""
 
 import contextlib
-import importlib.metadata
 import shlex
 import threading
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from optiserve.config.benchmark import BenchmarkRun
+from optiserve.config.fields import listed
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
 from optiserve.engines.vllm import environment as environments
@@ -27,33 +27,30 @@ from optiserve.flags.rendering import serve_command
 from optiserve.gpus.nvml import find_gpus
 from optiserve.gpus.sampling import FreeMemory
 from optiserve.load.client import bypass_proxy
-from optiserve.load.generator import LoadGenerator, Target
-from optiserve.load.registry import load_generator
-from optiserve.load.timeouts import benchmark_timeout
-from optiserve.load.tokenizer import Tokenizer
+from optiserve.load.registry import GENERATORS, benchmark_timeout, installed_versions
 from optiserve.processes.process import Process
 from optiserve.records.candidate import FlagValue, Launch
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.load import LoadGenerator, Target, Tokenizer
 from optiserve.records.machine import Gpu, Machine, Slot, is_cpu_build
 from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
-from optiserve.records.notices import (
-    Notice,
-    TrialWarning,
-)
+from optiserve.records.notices import Notice, TrialWarning
 
 _COMPLETION_SECONDS = 600.0
-_TIMED_OUT = 124
-"""The exit status that `timeout` gives."""
+"""The limit on one of the quality check's completions."""
+_TIMED_OUT, _NOT_RUN = 124, 127
+"""The exit statuses that `timeout` gives, and a shell for a command that it cannot find."""
 _EVALUATION_LINES = 20
+"""How many of the last lines of `quality.command` are kept."""
 
 
 class VllmEngine:
-    """An `Engine`. `environment` is the user's own, as it was before Ray changed anything."""
+    """The `Engine` that runs `vllm serve`. `environment` is the user's, before Ray changed it."""
 
     _vllm: InstalledVllm
-    _generator: LoadGenerator
+    _generator: LoadGenerator[BenchmarkRun]
 
     def __init__(
         self, config: StudyConfig, slot: Slot, environment: Mapping[str, str], emit: Emit
@@ -93,9 +90,8 @@ class VllmEngine:
         if is_cpu_build(found.version):
             self._cpu_cache_gib = environments.cpu_cache_gib(bool(self._slot.cores))
         command = fill_in(found.command, Slot(f"{self._slot.name}-load"), self._slot.devices, 0)
-        self._generator = load_generator(
-            config, self._client_environment(), command, self._slot.cores
-        )
+        spec = GENERATORS[config.benchmark.engine]
+        self._generator = spec.create(config, self._client_environment(), command, self._slot.cores)
         try:
             # A tuned tokenizer may replace the model's own, so each launch checks its own too.
             if not any(name.startswith("tokenizer") for name in config.tune):
@@ -106,7 +102,7 @@ class VllmEngine:
         self._machine = Machine(
             gpus=tuple(find_gpus(self._slot.devices)),
             physical_cores=psutil.cpu_count(logical=False),
-            versions={"vllm": found.version, "guidellm": importlib.metadata.version("guidellm")},
+            versions={"vllm": found.version, **installed_versions()},
         )
         return self._machine
 
@@ -116,7 +112,7 @@ class VllmEngine:
         self.prepare()
         with self._step(ends_server=True):
             self._generator.warm()
-            invocation, warnings = self._plan(launch)
+            invocation, warnings = self._invocation(launch)
             command = self._redactor.argv(invocation.argv)
             server, seconds = self._start(invocation, command)
             warnings += self._check_applied(server)
@@ -167,15 +163,12 @@ class VllmEngine:
             for prompt in prompts:
                 self._emit(Progress("checking output", len(completions), len(prompts)))
                 try:
-                    completions.append(
-                        server.client.complete(prompt, max_tokens, _COMPLETION_SECONDS)
-                    )
+                    completion = server.client.complete(prompt, max_tokens, _COMPLETION_SECONDS)
                 except NoAnswer as error:
                     server.check()
-                    raise StepFailed(
-                        FailureKind.NO_GENERATION,
-                        f"quality prompt {len(completions) + 1} got no completion: {error}",
-                    ) from None
+                    message = f"quality prompt {len(completions) + 1} got no completion: {error}"
+                    raise StepFailed(FailureKind.NO_GENERATION, message) from None
+                completions.append(completion)
             return completions
 
     def evaluate(self) -> Evaluation:
@@ -195,7 +188,7 @@ class VllmEngine:
                 process, status = self._run(quality.command or (), environment, quality.timeout)
             except OSError as error:
                 # The same for every finalist, and no reason to lose what they have measured.
-                return Evaluation(127, f"quality.command could not be run: {error}")
+                return Evaluation(_NOT_RUN, f"quality.command could not be run: {error}")
             server.check()
             lines = process.tail()[-_EVALUATION_LINES:]
             if status is None:
@@ -217,7 +210,7 @@ class VllmEngine:
             [g.uuid for g in self._gpus], self._config.execution.shutdown_grace
         )
         if held:
-            self._log(f"optiserve: the server is gone, but {held}")
+            self._log(f"optiserve: the server is gone, but {held}\n")
         with self._starting:
             self._server = None if self._server is server else self._server
 
@@ -227,7 +220,7 @@ class VllmEngine:
             self._generator.close()
 
     def _start(self, invocation: Invocation, shown: Sequence[str]) -> tuple[Server, float]:
-        """The ready server, and the seconds that it took once it was its turn to start."""
+        """Return the ready server, and the seconds that it took once it was its turn to start."""
 
         def wait() -> None:
             self._refuse_if_stopped()
@@ -237,11 +230,11 @@ class VllmEngine:
         with turn_to_compile(installation, invocation.settings, invocation.environment, wait):
             self._emit(Progress("launching"))
             # A launch that fails returns no facts, and its command is the one most wanted.
-            self._log(f"optiserve: launching {shlex.join(shown)}")
+            self._log(f"optiserve: launching {shlex.join(shown)}\n")
             with self._starting:
                 self._refuse_if_stopped()
                 server = self._server = Server(
-                    invocation, self._config.execution, self._redactor.text, self._log_lines
+                    invocation, self._config.execution, self._redactor.text, self._log
                 )
             try:
                 return server, server.wait_until_ready(self._config.timeouts.startup)
@@ -265,12 +258,12 @@ class VllmEngine:
         message = f"The server did not start as it was asked to: {'; '.join(map(str, found))}."
         raise OptiserveError(self._redactor.text(f"{message}\n{remedy}"))
 
-    def _plan(self, launch: Launch) -> tuple[Invocation, list[Notice]]:
+    def _invocation(self, launch: Launch) -> tuple[Invocation, list[Notice]]:
         """Make ready what the server will need, outside its start-up limit."""
         config, slot = self._config, self._slot
         settings, study = dict(launch.settings), launch.env
         devices = slot.devices[: launch.gpus]
-        host = str(settings.get("host") or config.execution.host)
+        host = config.host(settings)
         environment = environments.server_environment(
             self._user, study, settings, slot, devices, host
         )
@@ -296,10 +289,8 @@ class VllmEngine:
         target = Target(
             base_url=f"{scheme}://{f'[{address}]' if ':' in address else address}:{port}",
             model=_first(settings.get("served-model-name")) or config.model,
-            tokenizer=tokenizer.name,
+            tokenizer=tokenizer,
             api_key=_first(settings.get("api-key")) or environment.get("VLLM_API_KEY"),
-            trust_remote_code=tokenizer.trust_remote_code,
-            tokenizer_mode=tokenizer.mode,
         )
         settings |= {"host": host, "port": port}
         invocation = Invocation(
@@ -375,18 +366,14 @@ class VllmEngine:
         return self._run(argv, {**environments.SILENT, **environment}, None)[0]
 
     def _client_environment(self) -> dict[str, str]:
-        host = str(self._config.server.get("host") or self._config.execution.host)
         environment = {**environments.SILENT, **self._user, **self._config.env}
-        return bypass_proxy(environment, ports.reachable_host(host))
+        return bypass_proxy(environment, ports.reachable_host(self._config.host()))
 
-    def _log(self, line: str) -> None:
-        self._log_lines(f"{line}\n")
-
-    def _log_lines(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         self._emit(LogText("server", text))
 
 
 def _first(value: FlagValue) -> str | None:
-    """Of a flag that takes one value or several."""
-    values = value if isinstance(value, list) else [value]
-    return None if not values or values[0] is None else str(values[0])
+    """Return the first value of a flag that takes one or several."""
+    first = next(iter(listed(value)), None)
+    return None if first is None else str(first)

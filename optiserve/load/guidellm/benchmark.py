@@ -17,7 +17,7 @@ from guidellm.benchmark.schemas import (
 from guidellm.scheduler import NonDistributedEnvironment, SchedulerUpdateAction
 from guidellm.settings import settings
 
-from optiserve.load.generator import LoadResult
+from optiserve.load.client import PROGRESS_SECONDS
 from optiserve.load.guidellm.internals import NOTHING_SENT, NOTHING_SERVED, REQUESTS_EXHAUSTED
 from optiserve.load.guidellm.job import Job
 from optiserve.load.guidellm.prompts import Prompts
@@ -25,12 +25,13 @@ from optiserve.load.guidellm.report import level_of, raw_json
 from optiserve.load.guidellm.scenario import scenario_of
 from optiserve.load.guidellm.senders import Backend, OnePoissonStream
 from optiserve.records.events import Emit, Progress
+from optiserve.records.load import LoadResult
 from optiserve.records.request import LoadLevel
 
-_PROGRESS_SECONDS = 0.25
 _PREPARATION_SECONDS = 10.0
 """After this long the rest of a level's prompts are made as it runs, not while the GPU idles."""
 _QUEUED_AHEAD = 256
+"""How many prompts an open loop holds ready beyond those that it has sent."""
 _COUNTS = {"max_requests", REQUESTS_EXHAUSTED}
 
 
@@ -43,11 +44,11 @@ async def run_benchmark(job: Job, emit: Emit, abandoned: threading.Event) -> Loa
     report = GenerativeBenchmarksReport(config=scenario)
     benchmarks = Benchmarker().run(
         accumulator_class=GenerativeBenchmarkAccumulator,
-        benchmark_class=_WholeBenchmark,
+        benchmark_class=_FullWindowBenchmark,
         requests=[],
         backend=Backend(spec.backend),
         profile=profile,
-        environment=_Steering(job, prompts, emit, abandoned),
+        environment=_RunHooks(job, prompts, emit, abandoned),
         warmup=spec.profile.warmup,
         cooldown=spec.profile.cooldown,
         sample_size=spec.metrics.sample_size,
@@ -78,7 +79,7 @@ async def run_benchmark(job: Job, emit: Emit, abandoned: threading.Event) -> Loa
     )
 
 
-class _WholeBenchmark:
+class _FullWindowBenchmark:
     """Closes a counted run's window at the request that ended last.
 
     GuideLLM takes the one that was reported last, which with several senders may be another.
@@ -93,7 +94,7 @@ class _WholeBenchmark:
         return GenerativeBenchmark.compile(accumulator, scheduler_state)
 
 
-class _Steering(NonDistributedEnvironment):  # type: ignore[misc]
+class _RunHooks(NonDistributedEnvironment):  # type: ignore[misc]
     """Gives each level its prompts, true Poisson arrivals and a way to stop; reports progress."""
 
     def __init__(self, job: Job, prompts: Prompts, emit: Emit, abandoned: threading.Event) -> None:
@@ -126,7 +127,7 @@ class _Steering(NonDistributedEnvironment):  # type: ignore[misc]
         made = []
         enough = time.monotonic() + _PREPARATION_SECONDS
         for conversation in itertools.islice(
-            conversations, _foreseen(strategy, constraints, level)
+            conversations, _prepared_count(strategy, constraints, level)
         ):
             made.append(conversation)
             if self._abandoned.is_set() or time.monotonic() > enough:
@@ -137,13 +138,13 @@ class _Steering(NonDistributedEnvironment):  # type: ignore[misc]
     async def update_run_iteration(self, _: Any, __: Any, ___: Any, state: Any) -> None:
         now = time.monotonic()
         total = state.progress.total_requests
-        if now - self._reported >= _PROGRESS_SECONDS or state.processed_requests == total:
+        if now - self._reported >= PROGRESS_SECONDS or state.processed_requests == total:
             self._reported = now
             done = state.successful_requests + state.errored_requests
             self._emit(Progress("measuring", done, None if total is None else int(total)))
 
     async def sync_run_error(self, errors: Exception | list[Exception]) -> None:
-        """A sender that is slow to exit must not cost a finished level. Real errors still raise."""
+        """Only log a sender that is slow to exit, which must not cost a finished level."""
         if isinstance(errors, list) and errors:
             print(f"GuideLLM's processes did not end cleanly: {errors!r}")
 
@@ -153,8 +154,8 @@ class _Steering(NonDistributedEnvironment):  # type: ignore[misc]
         return SchedulerUpdateAction()
 
 
-def _foreseen(strategy: Any, constraints: dict[str, Any], level: int) -> int:
-    """How many conversations to make before the clock starts: all, if their number is known."""
+def _prepared_count(strategy: Any, constraints: dict[str, Any], level: int) -> int:
+    """Return how many conversations to make before the clock starts: all, if that is known."""
 
     def limit(kind: str, field: str) -> float:
         if kind not in constraints:

@@ -16,12 +16,11 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import TypeAlias
 
-from optiserve.load.generator import LoadResult
 from optiserve.load.guidellm.internals import check_internals
 from optiserve.load.guidellm.job import READY, Job
-from optiserve.load.tokenizer import Tokenizer
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.load import LoadResult, Tokenizer
 
 _LONGEST_SOCKET_FOLDER = 64
 """Multiprocessing puts its sockets under the temporary folder, and their paths have 107 bytes."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import queue
 import re
 import sys
@@ -10,26 +11,27 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from optiserve.config.benchmark import BenchmarkRun
-from optiserve.config.secrets import Redactor
-from optiserve.config.study import StudyConfig
-from optiserve.load.client import Bottleneck, client_environment, core_count, python_path
-from optiserve.load.generator import LoadResult, Target, without_secrets
+from optiserve.load.client import Bottleneck
+from optiserve.load.generator import BaseGenerator, timed_out
+from optiserve.load.guidellm.internals import require_pinned_release
 from optiserve.load.guidellm.job import ABANDON, READY, Job
-from optiserve.load.guidellm.release import require_pinned_release
-from optiserve.load.tokenizer import Tokenizer
+from optiserve.load.timeouts import IMPORT_SECONDS
+from optiserve.load.tokenizer import is_standard
 from optiserve.processes.process import Process
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.load import LoadResult, Target, Tokenizer
 
-PROCESSES_VARIABLE = "GUIDELLM__MAX_WORKER_PROCESSES"
+_PROCESSES_VARIABLE = "GUIDELLM__MAX_WORKER_PROCESSES"
 _MOST_PROCESSES = 10
-_IMPORT_SECONDS = 600.0
-"""Torch can take minutes to import from a cold network disk."""
+"""The most sender processes that are started unasked, which is GuideLLM's own default."""
 _WIND_DOWN_SECONDS = 20.0
-_REMEDY = f"Give the worker more cores, or raise {PROCESSES_VARIABLE} under `env`."
+"""How long an abandoned run has to hand in its records before the child is ended."""
+_REMEDY = f"Give the worker more cores, or raise {_PROCESSES_VARIABLE} under `env`."
 _GONE = "gone"
 _READY_MADE = re.compile(r"huggingface|hf|\w+_file|in_memory_\w+")
 """The kinds of data that hold their prompts as text."""
@@ -37,48 +39,32 @@ _READY_MADE = re.compile(r"huggingface|hf|\w+_file|in_memory_\w+")
 _PROGRAM = "import sys; from optiserve.load.guidellm.child import main; main(int(sys.argv[1]))"
 
 
-class GuideLlm:
-    """Importing GuideLLM takes longer than many a repeat, so one child serves every run."""
+class GuideLlm(BaseGenerator):
+    """Runs every load in one child, since importing GuideLLM takes longer than many a repeat."""
 
-    def __init__(
-        self, config: StudyConfig, environment: Mapping[str, str], cores: tuple[int, ...]
-    ) -> None:
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         require_pinned_release()
-        self._slo = config.slo
-        self._makes_text = any(map(_makes_text, config.benchmark.runs))
-        self._checked: set[Tokenizer] = set()
-        self._cores = cores
-        self._redactor = Redactor.of(config, environment)
-        self._environment = _child_environment({**environment, **config.env}, cores)
+        self._environment = _child_environment(self._python_environment(), self._cores)
         self._child: _Child | None = None
         self._lock = threading.Lock()
-        self._abandoned = threading.Event()
         self._emit: Emit | None = None
 
     def warm(self) -> None:
         self._live_child()
 
-    def check(self, tokenizer: Tokenizer) -> None:
-        if not self._makes_text or tokenizer in self._checked:
-            return
-        if not tokenizer.is_standard():
-            self._abandoned.clear()
-            self._ask(tokenizer, _IMPORT_SECONDS, lambda event: None)
-        self._checked.add(tokenizer)
-
-    def run(
-        self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
-    ) -> LoadResult:
-        self._abandoned.clear()
-        result = self._ask(Job(target, run, seed, self._slo, Path.cwd()), timeout, emit)
-        return without_secrets(result, self._redactor)
-
-    def abandon(self) -> None:
-        self._abandoned.set()
-
     def close(self) -> None:
         self.abandon()
         self._discard_child()
+
+    def _try_tokenizer(self, tokenizer: Tokenizer) -> None:
+        if any(map(_makes_text, self._config.benchmark.runs)) and not is_standard(tokenizer):
+            self._ask(tokenizer, IMPORT_SECONDS, lambda event: None)
+
+    def _send(
+        self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
+    ) -> LoadResult:
+        return self._ask(Job(target, run, seed, self._config.slo, Path.cwd()), timeout, emit)
 
     def _ask(self, task: Job | Tokenizer, timeout: float, emit: Emit) -> LoadResult:
         self._emit = emit
@@ -112,8 +98,8 @@ class GuideLlm:
                 child.process.stop()
 
     def _await_import(self, child: "_Child") -> bool:
-        """False if the run was abandoned first. The import is outside the run's time limit."""
-        deadline = time.monotonic() + _IMPORT_SECONDS
+        """Wait outside the run's time limit, and return False if the run was abandoned first."""
+        deadline = time.monotonic() + IMPORT_SECONDS
         while not child.ready and not self._abandoned.is_set():
             message = child.receive()
             child.ready = message == READY
@@ -123,7 +109,7 @@ class GuideLlm:
                 raise self._crash(child)
             if time.monotonic() > deadline:
                 raise StepFailed(
-                    FailureKind.CLIENT_HUNG, f"GuideLLM did not start in {_IMPORT_SECONDS:g} s"
+                    FailureKind.CLIENT_HUNG, f"GuideLLM did not start in {IMPORT_SECONDS:g} s"
                 )
         return not self._abandoned.is_set()
 
@@ -151,11 +137,7 @@ class GuideLlm:
             return LoadResult([], abandoned=True)
         if time.monotonic() < deadline:
             raise self._crash(child)
-        raise StepFailed(
-            FailureKind.CLIENT_HUNG,
-            f"GuideLLM did not finish in {timeout:g} s; "
-            "if it needs longer, raise timeouts.benchmark",
-        )
+        raise timed_out("GuideLLM", timeout)
 
     def _crash(self, child: "_Child") -> StepFailed:
         status = child.process.wait(1)
@@ -169,6 +151,8 @@ class GuideLlm:
 
 
 class _Child:
+    """The child process, and the connection to it."""
+
     def __init__(
         self, environment: Mapping[str, str], cores: tuple[int, ...], log: Callable[[str], None]
     ) -> None:
@@ -190,12 +174,12 @@ class _Child:
         threading.Thread(target=self._read, daemon=True).start()
 
     def send(self, message: object) -> None:
-        """A child that is gone shows in `receive`."""
+        """Send a message. If the child is gone, `receive` says so."""
         with contextlib.suppress(OSError):
             self._connection.send(message)
 
     def receive(self) -> object:
-        """The next message, or None after a moment without one."""
+        """Return the next message, or None after a moment without one."""
         try:
             return self._messages.get(timeout=0.1)
         except queue.Empty:
@@ -209,24 +193,24 @@ class _Child:
 
 
 def _makes_text(run: BenchmarkRun) -> bool:
-    """Whether GuideLLM makes up the run's prompts, which is all that it needs a tokenizer for."""
+    """Return whether GuideLLM makes up the run's prompts, its only use for a tokenizer."""
     if run.workload is not None:
         return run.workload.dataset is None
     return not all(_READY_MADE.fullmatch(str(data["kind"])) for data in run.data)
 
 
 def _child_environment(environment: Mapping[str, str], cores: tuple[int, ...]) -> dict[str, str]:
-    """The study file alone shapes the load, so GuideLLM's own variables are left out but one."""
-    # Half of the cores, since the server's front end needs the rest.
-    processes = min(_MOST_PROCESSES, max(1, core_count(cores) // 2))
-    chosen = environment.get(PROCESSES_VARIABLE, str(processes))
+    """Replace GuideLLM's own variables but one, so that the study file alone shapes the load."""
+    usable = cores or (os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
+    # The senders get half of the cores, since the server's front end needs the rest.
+    processes = min(_MOST_PROCESSES, max(1, (len(usable) or os.cpu_count() or 1) // 2))
+    chosen = environment.get(_PROCESSES_VARIABLE, str(processes))
     if not chosen.isdecimal() or int(chosen) < 1:
-        raise InputError(f"{PROCESSES_VARIABLE} is {chosen!r}.\nSet it to a positive integer.")
+        raise InputError(f"{_PROCESSES_VARIABLE} is {chosen!r}.\nSet it to a positive integer.")
     kept = {k: v for k, v in environment.items() if not k.upper().startswith("GUIDELLM__")}
     return {
-        **client_environment(kept),
-        "PYTHONPATH": python_path(kept),
-        PROCESSES_VARIABLE: chosen,
+        **kept,
+        _PROCESSES_VARIABLE: chosen,
         "GUIDELLM__MP_CONTEXT_TYPE": "forkserver",
         # Each level waits out the first once, and the second about six times.
         "GUIDELLM__SCHEDULER_START_DELAY_NON_DISTRIBUTED": "0.1",

@@ -4,12 +4,18 @@ Python lets an override of a method that is gone, or a match of a reworded error
 silence, and the load would then be timed or ended wrongly.
 """
 
+import importlib.metadata
 import inspect
 import pkgutil
 
-from optiserve.load.guidellm.release import REMEDY
-from optiserve.records.errors import OptiserveError
+from optiserve.records.errors import InputError, OptiserveError
 
+RELEASE = "0.8.1"
+"""The release that pyproject.toml pins. `INTERNALS` lists what to look at before moving it."""
+_REMEDY = (
+    f"Run `pip install --force-reinstall --no-deps guidellm=={RELEASE}`, "
+    "or set benchmark.engine to vllm."
+)
 NOTHING_SENT = "No measurement start or end times"
 NOTHING_SERVED = "Invalid rates in sweep"
 """Two errors of GuideLLM's that are results to us."""
@@ -69,8 +75,17 @@ INTERNALS: dict[str, tuple[str, ...]] = {
 """Each name must exist, and its source must hold each of its texts."""
 
 
+def require_pinned_release() -> None:
+    """Raise `InputError` if another release is installed, as pip allows with only a warning."""
+    if (installed := importlib.metadata.version("guidellm")) != RELEASE:
+        raise InputError(
+            f"GuideLLM {installed} is installed, but optiserve works only with {RELEASE}, parts "
+            f"of which it replaces.\n{_REMEDY}"
+        )
+
+
 def check_internals() -> None:
-    """Raise `OptiserveError` for the first that has moved. Call it before any is replaced."""
+    """Raise `OptiserveError` if a part has moved. Call it before any part is replaced."""
     for name, texts in INTERNALS.items():
         try:
             source = inspect.getsource(pkgutil.resolve_name(name))
@@ -80,5 +95,5 @@ def check_internals() -> None:
         if faults:
             raise OptiserveError(
                 f"GuideLLM has been changed where optiserve relies on it: {name} {faults[0]}.\n"
-                f"{REMEDY}, or set benchmark.engine to vllm."
+                f"{_REMEDY}"
             )

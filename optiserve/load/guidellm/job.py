@@ -11,7 +11,7 @@ from pathlib import Path
 
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.study import Slo
-from optiserve.load.generator import Target
+from optiserve.records.load import Target
 
 READY = "ready"
 ABANDON = "abandon"

@@ -1,4 +1,4 @@
-"""The requests of a job, made by GuideLLM's own data pipeline, and as far as can be, in advance.
+"""The requests of a job, which GuideLLM's own data pipeline makes in advance where it can.
 
 Left to itself, GuideLLM makes thousands of spare prompts in another process while it measures.
 """
@@ -16,7 +16,6 @@ from guidellm.data.loaders.torch import DatasetsIterator
 from optiserve.load.guidellm.job import Job
 from optiserve.load.guidellm.senders import ADAPTER_COLUMN
 from optiserve.load.guidellm.tokenizer import load_tokenizer
-from optiserve.load.tokenizer import Tokenizer
 from optiserve.records.errors import InputError
 from optiserve.traffic.dataset import draw_prompts, lap_tag
 
@@ -53,6 +52,7 @@ class Prompts:
         # Synthetic text differs from level to level, and a workload's file comes tagged.
         is_fresh = self._is_synthetic or workload is not None
         tag = "" if is_fresh else lap_tag(self._job.seed, level, self._job.target.cache_is_reset)
+        is_completion = "completions" in self._job.run.request_format
         for conversation in self._rows.generator(epoch=level):
             adapter = next(adapters)
             for name, node in conversation.nodes.items():
@@ -61,12 +61,10 @@ class Prompts:
                     request.columns[ADAPTER_COLUMN] = [adapter]
                 if tag and name in conversation.root_node_ids:
                     _put_in_front(tag, request.columns)
-                if self._is_plain(request) and request.output_metrics.text_tokens:
+                is_forced = is_completion and request.turn_type == "standard"
+                if is_forced and request.output_metrics.text_tokens:
                     self.tokens_due[request.request_id] = request.output_metrics.text_tokens
             yield conversation
-
-    def _is_plain(self, request: Any) -> bool:
-        return request.turn_type == "standard" and "completions" in self._job.run.request_format
 
     def _datasets(self, spec: Any) -> list[Any]:
         job, workload = self._job, self._job.run.workload
@@ -80,11 +78,7 @@ class Prompts:
             )
             rows = [{"prompt": p.text, "output_tokens_count": p.output_tokens} for p in prompts]
             return [Dataset.from_list(rows)]
-        target = job.target
-        tokenizer = functools.partial(
-            load_tokenizer,
-            Tokenizer(target.tokenizer, target.trust_remote_code, target.tokenizer_mode),
-        )
+        tokenizer = functools.partial(load_tokenizer, job.target.tokenizer)
         # Levels add their number to the seed, so the seeds of two repeats must lie far apart.
         seeds = random.Random(job.seed)
         datasets = []

@@ -13,10 +13,11 @@ _STATUSES: dict[str, RequestStatus] = {
     "incomplete": "cut_off",
 }
 _RECORDS_KEPT = 5
+"""A record takes about 3 kB, and the requests are stored apart in any case."""
 
 
 def level_of(benchmark: Any, tokens_due: Mapping[str, int]) -> LoadLevel:
-    """Every request that was sent, with GuideLLM's own window, which leaves out any warm-up."""
+    """Return every request that was sent, with GuideLLM's window, which leaves out any warm-up."""
     origin = benchmark.scheduler_metrics.request_start_time
     strategy = benchmark.config.strategy
     requests = [
@@ -40,7 +41,7 @@ def level_of(benchmark: Any, tokens_due: Mapping[str, int]) -> LoadLevel:
 
 
 def raw_json(report: Any) -> str:
-    """The report with every summary, but a few records of each status, at 3 kB apiece."""
+    """Return the report with every summary, but only a few records of each status."""
     slim = []
     for benchmark in report.benchmarks:
         few = {name: getattr(benchmark.requests, name)[:_RECORDS_KEPT] for name in _STATUSES}
@@ -69,7 +70,7 @@ def _request(record: Any, status: RequestStatus, origin: float, is_open_loop: bo
 
 
 def _reported(metrics: Any) -> dict[str, float]:
-    """Each plain number, and each distribution's mean over the successful requests."""
+    """Return each plain number, and each distribution's mean over the successful requests."""
     figures = {}
     for name, value in metrics:
         figure = getattr(getattr(value, "successful", None), "mean", value)

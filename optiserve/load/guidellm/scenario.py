@@ -12,7 +12,7 @@ from optiserve.records.errors import InputError
 
 
 def scenario_of(job: Job) -> Any:
-    """GuideLLM's `BenchmarkScenario`. Raises `InputError` for an option that it refuses."""
+    """Return GuideLLM's `BenchmarkScenario`, or raise `InputError` for a refused option."""
     run, target = job.run, job.target
     body: dict[str, object] = {}
     if run.request_format in TEXT_ROUTES:
@@ -20,6 +20,8 @@ def scenario_of(job: Job) -> Any:
         # A model past its end emits special tokens, and a later turn's history must hold them.
         body["skip_special_tokens"] = False
     load = {"profile": run.profile, "constraints": list(run.constraints), "data": list(run.data)}
+    limits = job.slo.limits if job.slo else {}
+    slo_ms = {f"{name.replace('e2e', 'e2el')}_ms": 1000 * limit for name, limit in limits.items()}
     spec = {
         **(load if run.workload is None else _load_of(run.workload)),
         "backend": {
@@ -37,15 +39,15 @@ def scenario_of(job: Job) -> Any:
         },
         "tokenizer": {
             "kind": "huggingface_auto",
-            "model": target.tokenizer,
+            "model": target.tokenizer.name,
             "load_kwargs": {
-                "trust_remote_code": target.trust_remote_code,
-                "local_files_only": Path(target.tokenizer).is_dir(),
+                "trust_remote_code": target.tokenizer.trust_remote_code,
+                "local_files_only": Path(target.tokenizer.name).is_dir(),
             },
         },
         "seed": {"kind": "static", "value": job.seed},
         # A sample size of 0 keeps every record and drops their texts.
-        "metrics": {"kind": "generative", "sample_size": 0, "slo": _limits(job)},
+        "metrics": {"kind": "generative", "sample_size": 0, "slo": slo_ms or None},
         "outputs": [],
     }
     try:
@@ -64,7 +66,7 @@ def _load_of(workload: Workload) -> dict[str, object]:
         profile = {"kind": "poisson", "rate": workload.rate}
     data: dict[str, object]
     if workload.dataset is not None:
-        # It stands in the report alone: `prompts.py` reads the file.
+        # This entry only appears in the report, since `prompts.py` reads the file.
         data = {"kind": "json_file", "path": workload.dataset}
     else:
         shared = workload.shared_prefix_tokens
@@ -76,10 +78,3 @@ def _load_of(workload: Workload) -> dict[str, object]:
         }
     constraints = [{"kind": "max_requests", "count": workload.request_count}]
     return {"profile": profile, "constraints": constraints, "data": [data]}
-
-
-def _limits(job: Job) -> dict[str, float] | None:
-    if job.slo is None:
-        return None
-    seconds = {"ttft_ms": job.slo.ttft, "tpot_ms": job.slo.tpot, "e2el_ms": job.slo.e2e}
-    return {name: 1000 * limit for name, limit in seconds.items() if limit is not None} or None

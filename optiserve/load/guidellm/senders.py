@@ -26,7 +26,7 @@ _reply: ContextVar[Reply] = ContextVar("reply")
 
 class RequestFailed(Exception):
     def __repr__(self) -> str:
-        """GuideLLM records this as the request's error."""
+        """Return the bare message, which GuideLLM records as the request's error."""
         return str(self)
 
 

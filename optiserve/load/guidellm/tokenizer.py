@@ -8,17 +8,20 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from optiserve.load.tokenizer import REMEDY, SAMPLE_TEXT, STANDARD_FILE, TEKKEN_FILE, Tokenizer
+from optiserve.load.tokenizer import REMEDY, SAMPLE_TEXT, STANDARD_FILE, is_standard
 from optiserve.records.errors import InputError
+from optiserve.records.load import Tokenizer
+
+_TEKKEN_FILE = "tekken.json"
 
 
 @functools.cache
 def load_tokenizer(tokenizer: Tokenizer) -> Any:
-    """Raises `InputError`, but never for one that `is_standard`, which is therefore not tried."""
+    """Return the tokenizer or raise `InputError`, which never happens if it `is_standard`."""
     folder = Path(tokenizer.name)
     try:
-        if (folder / TEKKEN_FILE).is_file() and not (folder / STANDARD_FILE).exists():
-            return _from_tekken(folder / TEKKEN_FILE)
+        if (folder / _TEKKEN_FILE).is_file() and not (folder / STANDARD_FILE).exists():
+            return _from_tekken(folder / _TEKKEN_FILE)
         loaded = AutoTokenizer.from_pretrained(
             tokenizer.name,
             trust_remote_code=tokenizer.trust_remote_code,
@@ -28,7 +31,7 @@ def load_tokenizer(tokenizer: Tokenizer) -> Any:
             raise ValueError("it has no vocabulary")
         return loaded
     except Exception as error:  # A model's own code may raise anything.
-        if tokenizer.is_standard():
+        if is_standard(tokenizer):
             # The vocabulary is sound. Its class or the model's is one that Transformers lacks.
             return PreTrainedTokenizerFast(tokenizer_file=str(folder / STANDARD_FILE))
         cause = " ".join(f"{type(error).__name__}: {error}".split())
@@ -39,7 +42,7 @@ def load_tokenizer(tokenizer: Tokenizer) -> Any:
 
 
 def _from_tekken(path: Path) -> Any:
-    """Mistral's own format.
+    """Load a tokenizer in Mistral's own format.
 
     Where the file does not name its special tokens, Transformers asks `mistral-common` for them.
     Prompts hold none, so any names will do.
@@ -49,5 +52,5 @@ def _from_tekken(path: Path) -> Any:
         {"rank": 0, "token_str": "<unk>", "is_control": True}
     ]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, TEKKEN_FILE).write_text(json.dumps(tekken))
+        Path(folder, _TEKKEN_FILE).write_text(json.dumps(tekken))
         return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)

@@ -14,12 +14,13 @@ from typing import Any
 from guidellm.scheduler import WorkerProcessGroup
 
 _PATIENCE_SECONDS = 30.0
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
+"""How long a late update is waited for, and how often the end of a level is looked for."""
 _own_updates = WorkerProcessGroup.request_updates
 
 
 def deliver_every_update() -> None:
-    """GuideLLM's scheduler takes no other class of group, so its method is replaced."""
+    """Replace the method of GuideLLM's worker group, as its scheduler takes no other class."""
     WorkerProcessGroup.request_updates = _every_update
 
 
@@ -41,7 +42,7 @@ async def _every_update(group: Any) -> AsyncIterator[Any]:
 
 async def _end_when_over(level: Any) -> None:
     while not level.shutdown_event.is_set():
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_POLL_SECONDS)
         if level.send_requests_stopped_event.is_set() and level.constraint_reached_event.is_set():
             state = level.update_state().state
             if state.processed_requests == state.created_requests:

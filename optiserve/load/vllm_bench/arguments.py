@@ -7,10 +7,12 @@ from pathlib import Path
 
 from optiserve.config.benchmark import BenchmarkRun, Workload
 from optiserve.config.study import StudyConfig
-from optiserve.load.generator import Target
 from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import InputError
+from optiserve.records.load import Target, Tokenizer
 
+DEFAULT_PROMPTS, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 1000, 1024, 128
+"""What the tool sends unless it is told otherwise."""
 RESULT_FILE = "vllm_bench.json"
 PROMPTS_FILE = "prompts.jsonl"
 CHAT_BACKEND = "openai-chat"
@@ -21,18 +23,15 @@ _SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p", "seed", "repetitio
 def options(
     target: Target, run: BenchmarkRun, seed: int, config: StudyConfig, folder: Path
 ) -> dict[str, FlagValue]:
-    """Our defaults, the run's own options over them, and where to send load and results."""
+    """Return our defaults, the run's options over them, and where load and results go."""
     if run.request_format not in _BACKENDS:
         raise InputError(
             f"`vllm bench serve` cannot send the run {run.name!r} to {run.request_format}.\n"
             f"Use {' or '.join(_BACKENDS)}, or set benchmark.engine to guidellm."
         )
-    is_chat = run.request_format.endswith("/chat/completions") or str(
-        run.args.get("endpoint")
-    ).endswith("/chat/completions")
+    is_chat = str(run.args.get("endpoint")).endswith("/chat/completions")
     route = "/v1/chat/completions" if is_chat else run.request_format
-    slo = config.slo
-    seconds = {} if slo is None else {"ttft": slo.ttft, "tpot": slo.tpot, "e2el": slo.e2e}
+    limits = config.slo.limits if config.slo else {}
     return {
         "backend": _BACKENDS[route],
         "base-url": target.base_url,
@@ -40,9 +39,9 @@ def options(
         "insecure": target.base_url.startswith("https:"),
         "endpoint": route,
         "model": target.model,
-        **_tokenizer_options(target),
+        **_tokenizer_options(target.tokenizer),
         "temperature": run.temperature,
-        "goodput": [f"{name}:{1000 * s:.10g}" for name, s in seconds.items() if s is not None],
+        "goodput": [f"{key.replace('e2e', 'e2el')}:{1000 * s:.10g}" for key, s in limits.items()],
         "percentile-metrics": "ttft,tpot,itl,e2el",
         "metric-percentiles": ",".join(_percentiles(config)),
         **(run.args if run.workload is None else _workload_options(run.workload, folder)),
@@ -55,12 +54,12 @@ def options(
     }
 
 
-def rehearsal(target: Target) -> dict[str, FlagValue]:
-    """The options of the smallest run that loads the tokenizer and makes a prompt with it."""
+def dry_run(base_url: str, tokenizer: Tokenizer) -> dict[str, FlagValue]:
+    """Return the options of the smallest run that loads the tokenizer and makes a prompt with it."""
     return {
-        "base-url": target.base_url,
-        "model": target.model,
-        **_tokenizer_options(target),
+        "base-url": base_url,
+        "model": tokenizer.name,
+        **_tokenizer_options(tokenizer),
         "dataset-name": "random",
         "random-input-len": 16,
         "num-prompts": 1,
@@ -68,7 +67,7 @@ def rehearsal(target: Target) -> dict[str, FlagValue]:
 
 
 def render(chosen: Mapping[str, FlagValue]) -> list[str]:
-    """`true` is the bare flag, a list is one flag and its items, and `false` and `[]` nothing."""
+    """Return the options as words. `true` gives a bare flag, and `false` and `[]` give nothing."""
     words = []
     for name, value in chosen.items():
         if value is True:
@@ -81,24 +80,27 @@ def render(chosen: Mapping[str, FlagValue]) -> list[str]:
     return words
 
 
+def output_length(chosen: Mapping[str, FlagValue]) -> int:
+    return int(str(chosen.get("output-len", chosen.get("random-output-len", DEFAULT_OUTPUT_LEN))))
+
+
 def forced_length(chosen: Mapping[str, FlagValue]) -> int | None:
-    """The fewest tokens that a whole reply has, where the options leave the model no say."""
+    """Return the fewest tokens that a whole reply has, if the options leave the model no say."""
     if json.loads(str(chosen.get("extra-body", "{}"))).keys() - _SAMPLING_FIELDS:
         return None
     if chosen.get("dataset-name", "random") != "random":
         return None
     try:
-        length = int(str(chosen.get("output-len", chosen.get("random-output-len", 128))))
-        return int(length * (1 - float(str(chosen.get("random-range-ratio", 0)))))
+        return int(output_length(chosen) * (1 - float(str(chosen.get("random-range-ratio", 0)))))
     except ValueError:
         return None
 
 
-def _tokenizer_options(target: Target) -> dict[str, FlagValue]:
+def _tokenizer_options(tokenizer: Tokenizer) -> dict[str, FlagValue]:
     return {
-        "tokenizer": target.tokenizer,
-        "tokenizer-mode": target.tokenizer_mode or False,
-        "trust-remote-code": target.trust_remote_code,
+        "tokenizer": tokenizer.name,
+        "tokenizer-mode": tokenizer.mode or False,
+        "trust-remote-code": tokenizer.trust_remote_code,
     }
 
 
@@ -127,10 +129,8 @@ def _workload_options(workload: Workload, folder: Path) -> dict[str, FlagValue]:
 
 
 def _percentiles(config: StudyConfig) -> list[str]:
-    """The usual three, and any that the study names in a figure such as `p90_ttft_ms`."""
-    names = [each.metric for each in config.objectives]
-    names += [each.metric for each in config.optimization.constraints]
-    named = {found[1] for name in names if (found := re.match(r"p([\d.]+)_", name))}
+    """Return the usual three, and any that the study names in a figure such as `p90_ttft_ms`."""
+    named = {found[1] for name in config.metrics if (found := re.match(r"p([\d.]+)_", name))}
     return sorted({"50", "95", "99", *named}, key=float)
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import httpx
 
-from optiserve.load.generator import Target
+from optiserve.config.fields import listed
 from optiserve.load.stream import refusal
+from optiserve.load.vllm_bench.arguments import output_length
 from optiserve.records.candidate import FlagValue
+from optiserve.records.load import Target
 from optiserve.traffic.dataset import Prompt
 
 _STATUSES = {status.phrase: status.value for status in HTTPStatus if status >= 400}
@@ -25,7 +27,7 @@ def explained(
     options: Mapping[str, FlagValue],
     prompts: Sequence[Prompt],
 ) -> list[str]:
-    """The result's `errors`. For each status, a request like its longest is sent once more.
+    """Return the result's `errors`, having sent each status's longest request once more.
 
     `prompts` are those that were sent, if we chose them. Otherwise only their lengths are known.
     """
@@ -35,13 +37,11 @@ def explained(
     for reason in _STATUSES.keys() & set(errors):
         failed = [index for index, error in enumerate(errors) if error == reason]
         index = max(failed, key=lengths.__getitem__)
-        adapters = options.get("lora-modules")
-        models = adapters if isinstance(adapters, list) else [adapters or target.model]
-        written = options.get("output-len", options.get("random-output-len", 128))
+        models = listed(options.get("lora-modules") or target.model)
         body = {
             "model": models[index % len(models)],
             "prompt": prompts[index].text if prompts else [_SOME_TOKEN] * lengths[index],
-            "max_tokens": prompts[index].output_tokens if prompts else int(str(written)),
+            "max_tokens": prompts[index].output_tokens if prompts else output_length(options),
             "stream": True,
             **json.loads(str(options.get("extra-body", "{}"))),
         }
@@ -52,7 +52,7 @@ def explained(
 
 
 def _refusal_of(target: Target, route: str, body: dict[str, Any], status: int) -> str:
-    """Empty if the answer is another this time. A request that is accepted is dropped at once."""
+    """Return the body of the refusal, or nothing if the status is another this time."""
     try:
         with httpx.stream(
             "POST",

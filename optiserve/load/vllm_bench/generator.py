@@ -6,91 +6,52 @@ import re
 import socket
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from optiserve.config.benchmark import BenchmarkRun, Workload
 from optiserve.config.secrets import Redactor
-from optiserve.config.study import StudyConfig
-from optiserve.load.client import Bottleneck, bypass_proxy, client_environment, python_path
-from optiserve.load.generator import LoadResult, Target, without_secrets
-from optiserve.load.tokenizer import REMEDY, Tokenizer
+from optiserve.load.client import PROGRESS_SECONDS, Bottleneck, bypass_proxy
+from optiserve.load.generator import BaseGenerator, timed_out
+from optiserve.load.timeouts import IMPORT_SECONDS
+from optiserve.load.tokenizer import REMEDY, is_standard
 from optiserve.load.vllm_bench import arguments, errors, report
 from optiserve.processes.process import Process
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.load import LoadResult, Target, Tokenizer
 from optiserve.records.request import STOPPED_EARLY
 from optiserve.traffic import dataset
 
-_NAME = "`vllm bench serve`"
+TITLE = "`vllm bench serve`"
 _REMEDY = "It is one process; with benchmark.engine: guidellm the load is spread over several."
 _RELAY = "optiserve.load.vllm_bench.relay"
 _LOAD_BEGINS = "Starting main benchmark run"
 _PROGRESS_BAR = re.compile(r"\| *(\d+)/(\d+) \[")
-_PROGRESS_SECONDS = 0.25
 _DOWNLOAD_SECONDS = 3600.0
-_START_SECONDS = 600.0
-"""Torch can take minutes to import from a cold network disk."""
+"""The limit on downloading a dataset from the Hub, which is outside a run's own."""
 _OWN_TOKENIZER = {"tokenizer", "tokenizer-mode", "skip-tokenizer-init"}
 _CAUSE = re.compile(r"[\w.]*(Error|Exception)\b|.*: error: ")
 _REFUSAL = re.compile(r"(Value|FileNotFound|NotImplemented)Error\b|.*: error: ")
 
 
 class _Abandoned(Exception):
-    pass
+    """The tool was ended because `abandon` was called."""
 
 
-class VllmBench:
-    """It writes its records only at its end, so a run that is abandoned keeps none."""
+class VllmBench(BaseGenerator):
+    """Starts the tool for each run. An abandoned run keeps no records, as they are written last."""
 
-    def __init__(
-        self,
-        config: StudyConfig,
-        environment: Mapping[str, str],
-        vllm_command: Sequence[str],
-        cores: tuple[int, ...],
-    ) -> None:
-        self._config = config
-        self._command = [*vllm_command, "bench", "serve"]
-        self._cores = cores
-        self._environment = client_environment({**environment, **config.env})
-        self._redactor = Redactor.of(config, environment)
-        self._abandoned = threading.Event()
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._command = [*self._vllm_command, "bench", "serve"]
         self._process: Process | None = None
-        self._checked: set[Tokenizer] = set()
         self._downloads: dict[str, tempfile.TemporaryDirectory[str]] = {}
-
-    def warm(self) -> None:
-        """A program that takes its options at its start cannot be started ahead."""
-
-    def check(self, tokenizer: Tokenizer) -> None:
-        """The tool loads it as the server does. In doubt, it is run with no server to send to."""
-        runs = self._config.benchmark.runs
-        if tokenizer in self._checked or all(run.args.keys() & _OWN_TOKENIZER for run in runs):
-            return
-        if not tokenizer.is_standard():
-            self._abandoned.clear()
-            with contextlib.suppress(_Abandoned):
-                self._rehearse(tokenizer)
-        self._checked.add(tokenizer)
-
-    def run(
-        self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
-    ) -> LoadResult:
-        self._abandoned.clear()
-        with tempfile.TemporaryDirectory(prefix="optiserve-bench-") as folder:
-            try:
-                return self._run_in(Path(folder), target, run, seed, timeout, emit)
-            except _Abandoned:
-                return LoadResult([], abandoned=True)
-
-    def abandon(self) -> None:
-        self._abandoned.set()
 
     def close(self) -> None:
         self.abandon()
@@ -98,6 +59,15 @@ class VllmBench:
             process.stop()
         while self._downloads:
             self._downloads.popitem()[1].cleanup()
+
+    def _send(
+        self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
+    ) -> LoadResult:
+        with tempfile.TemporaryDirectory(prefix="optiserve-bench-") as folder:
+            try:
+                return self._run_in(Path(folder), target, run, seed, timeout, emit)
+            except _Abandoned:
+                return LoadResult([], abandoned=True)
 
     def _run_in(
         self, folder: Path, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
@@ -112,7 +82,7 @@ class VllmBench:
             tokens_due = [prompt.output_tokens for prompt in prompts]
 
         needs_hub = options.get("dataset-name", "random") not in ("random", "custom")
-        with self._way_to(target, options["backend"] == arguments.CHAT_BACKEND) as (url, relay):
+        with self._endpoint(target, options["backend"] == arguments.CHAT_BACKEND) as (url, relay):
             argv = [*self._command, *arguments.render({**options, "base-url": url})]
             emit(LogText("benchmark", " ".join(self._redactor.argv(argv)) + "\n"))
             output = _Output(emit, self._redactor, lambda: [self._process, relay])
@@ -120,7 +90,7 @@ class VllmBench:
             process = self._wait_for(argv, environment, timeout, output)
             if relay is not None and relay.poll() is not None:
                 cause = self._cause(relay)
-                raise StepFailed(FailureKind.CLIENT_FAILED, f"the relay of {_NAME} ended: {cause}")
+                raise StepFailed(FailureKind.CLIENT_FAILED, f"the relay of {TITLE} ended: {cause}")
         if process.poll() != 0:
             raise self._failure(process, run, before_load=not output.load_began)
         try:
@@ -132,43 +102,44 @@ class VllmBench:
         except (OSError, ValueError, KeyError) as error:
             raise StepFailed(
                 FailureKind.CLIENT_FAILED,
-                f"{_NAME} left no usable result ({error!r}); a wrapper must share "
+                f"{TITLE} left no usable result ({error!r}); a wrapper must share "
                 f"{folder.parent} with it, or use benchmark.engine: guidellm",
             ) from None
         files = {arguments.RESULT_FILE: report.raw_json(result)}
-        warnings = output.bottleneck.warnings(levels)
-        return without_secrets(LoadResult(levels, files, warnings), self._redactor)
+        return LoadResult(levels, files, output.bottleneck.warnings(levels))
 
     @contextlib.contextmanager
-    def _way_to(self, target: Target, is_chat: bool) -> Iterator[tuple[str, Process | None]]:
-        """The address that the tool sends to: the server's own, or for chat that of a relay."""
+    def _endpoint(self, target: Target, is_chat: bool) -> Iterator[tuple[str, Process | None]]:
+        """Yield the address that the tool sends to: the server's own, or for chat a relay's."""
         if not is_chat:
             yield target.base_url, None
             return
         with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
             url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
             argv = [sys.executable, "-P", "-m", _RELAY, str(fd), target.base_url]
-            environment = {**self._environment, "PYTHONPATH": python_path(self._environment)}
+            environment = self._python_environment()
             relay = Process(argv, environment, grace=1.0, cores=self._cores, pass_fds=[fd])
         with relay:
             yield url, relay
 
-    def _rehearse(self, tokenizer: Tokenizer) -> None:
-        # A port that is ours and does not listen. The tool counts a refused request as a result.
+    def _try_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """If the files leave a doubt, run the tool once with no server to send to."""
+        runs = self._config.benchmark.runs
+        if all(run.args.keys() & _OWN_TOKENIZER for run in runs) or is_standard(tokenizer):
+            return
+        # The port is ours and does not listen. The tool counts a refused request as a result.
         with socket.socket() as closed:
             closed.bind(("127.0.0.1", 0))
-            target = Target(
-                f"http://127.0.0.1:{closed.getsockname()[1]}",
-                model=tokenizer.name,
-                tokenizer=tokenizer.name,
-                trust_remote_code=tokenizer.trust_remote_code,
-                tokenizer_mode=tokenizer.mode,
-            )
-            argv = [*self._command, *arguments.render(arguments.rehearsal(target))]
-            process = self._wait_for(argv, self._environment_for(target, False), _START_SECONDS)
+            url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+            argv = [*self._command, *arguments.render(arguments.dry_run(url, tokenizer))]
+            environment = self._environment_for(Target(url, tokenizer.name, tokenizer), False)
+            try:
+                process = self._wait_for(argv, environment, IMPORT_SECONDS)
+            except _Abandoned:
+                return
         if process.poll() != 0:
             raise InputError(
-                f"{_NAME} cannot make a prompt with the tokenizer {tokenizer.name}: "
+                f"{TITLE} cannot make a prompt with the tokenizer {tokenizer.name}: "
                 f"{self._cause(process)}\n{REMEDY} Or set server.tokenizer-mode to its format."
             )
 
@@ -183,16 +154,12 @@ class VllmBench:
         try:
             process = Process(argv, environment, output, grace=1.0, cores=self._cores)
         except OSError as error:
-            raise StepFailed(FailureKind.CLIENT_FAILED, f"cannot run {_NAME}: {error}") from None
+            raise StepFailed(FailureKind.CLIENT_FAILED, f"cannot run {TITLE}: {error}") from None
         with process:
             self._process = process
             while process.wait(0.1) is None and not self._abandoned.is_set():
                 if time.monotonic() > deadline:
-                    raise StepFailed(
-                        FailureKind.CLIENT_HUNG,
-                        f"{_NAME} did not finish in {timeout:g} s; "
-                        "if it needs longer, raise timeouts.benchmark",
-                    )
+                    raise timed_out(TITLE, timeout)
             if process.poll() != 0 and self._abandoned.is_set():
                 raise _Abandoned
         return process
@@ -211,8 +178,7 @@ class VllmBench:
         saved = Path(folder.name, f"{Path(name).name}.jsonl")
         if not saved.exists():
             argv = [sys.executable, "-P", "-m", dataset.__name__, name, str(saved)]
-            environment = {**self._environment, "PYTHONPATH": python_path(self._environment)}
-            process = self._wait_for(argv, environment, _DOWNLOAD_SECONDS)
+            process = self._wait_for(argv, self._python_environment(), _DOWNLOAD_SECONDS)
             if process.poll() != 0:
                 raise InputError(self._redactor.text("\n".join(process.tail()[-2:])))
         return str(saved)
@@ -221,7 +187,7 @@ class VllmBench:
         environment = bypass_proxy(self._environment, urlsplit(target.base_url).hostname or "")
         # The server gets its own key or none, never one that the user holds for OpenAI.
         environment["OPENAI_API_KEY"] = target.api_key or ""
-        if Path(target.tokenizer).is_dir() and not needs_hub:
+        if Path(target.tokenizer.name).is_dir() and not needs_hub:
             environment["HF_HUB_OFFLINE"] = "1"
         return environment
 
@@ -235,12 +201,11 @@ class VllmBench:
         # Its optional first request raises the same error as a bad option does.
         if before_load and _REFUSAL.match(cause) and "Initial test run" not in cause:
             return InputError(
-                f"{_NAME} refuses the run {run.name!r}: {cause}\n"
+                f"{TITLE} refuses the run {run.name!r}: {cause}\n"
                 "Correct it under benchmark.runs; `vllm bench serve --help=all` lists the options."
             )
-        return StepFailed(
-            FailureKind.CLIENT_FAILED, f"{_NAME} exited with {process.poll()}: {cause}"
-        )
+        message = f"{TITLE} exited with {process.poll()}: {cause}"
+        return StepFailed(FailureKind.CLIENT_FAILED, message)
 
 
 class _Output:
@@ -262,7 +227,7 @@ class _Output:
         bar = _PROGRESS_BAR.search(line)
         if bar and self.load_began:
             done, total = int(bar[1]), int(bar[2])
-            if done == total or time.monotonic() - self._reported >= _PROGRESS_SECONDS:
+            if done == total or time.monotonic() - self._reported >= PROGRESS_SECONDS:
                 self._reported = time.monotonic()
                 self.bottleneck.sample()
                 self._emit(Progress("measuring", done, total))

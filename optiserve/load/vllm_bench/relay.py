@@ -78,7 +78,7 @@ def _end_to_end(headers: Message) -> dict[str, str]:
 
 
 def _with_every_token(pieces: Iterable[bytes], request: dict[str, Any]) -> Iterator[bytes]:
-    """The same events, of which those with a choice are exactly those that stand for tokens."""
+    """Yield the stream's events so that exactly those that stand for tokens have a choice."""
     reply, pending = Reply(), b""
     # Hidden reasoning gets no chunks on any terms, so there the opening one is the first token's.
     counts_opening = request.get("include_reasoning") is False

@@ -14,7 +14,7 @@ _BULKY = ("generated_texts", "itls")
 def level_of(
     result: dict[str, Any], tokens_due: Sequence[int | None], why_short: str | None = None
 ) -> LoadLevel:
-    """Its one level. `tokens_due` has each request's forced length, or one for them all."""
+    """Return the result's one level. `tokens_due` has each forced length, or one for them all."""
     rate = result["request_rate"] if result["request_rate"] != "inf" else None
     origin = min(result["start_times"])
     requests = [
@@ -42,7 +42,7 @@ def level_of(
 
 
 def raw_json(result: dict[str, Any]) -> str:
-    """The result without the replies' texts and the gaps between single tokens."""
+    """Return the result without the replies' texts and the gaps between single tokens."""
     kept = {name: value for name, value in result.items() if name not in _BULKY}
     return json.dumps({**kept, "errors": list(map(_cause, result["errors"]))})
 
@@ -70,5 +70,5 @@ def _request(result: dict[str, Any], index: int, origin: float, is_open_loop: bo
 
 
 def _cause(error: str) -> str:
-    """The last line of what may be a whole traceback."""
+    """Return the last line of what may be a whole traceback."""
     return error.strip().rpartition("\n")[2]
