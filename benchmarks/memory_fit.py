@@ -11,19 +11,20 @@ import csv
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean, median
+from typing import TypeAlias
+from unittest import mock
 
 from optiserve.flags import versions
-from optiserve.gpus.catalogue import CARDS, find_card
+from optiserve.gpus.catalogue import CARDS, GIB, find_card
+from optiserve.plan import memory
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.assessment import assess
-from optiserve.plan.engine_args import GIB
 from optiserve.plan.fit import Plan
 from optiserve.plan.hardware import Hardware
-from optiserve.plan.overhead import Constants, Overhead
 from optiserve.plan.planner import Planner
 from optiserve.plan.quantization import from_name
 from optiserve.plan.shape import ModelShape
@@ -32,6 +33,9 @@ from optiserve.records.candidate import FlagValue
 
 MEDIAN_TARGET, MEAN_TARGET = 0.02, 0.04
 EXCESS = 1.1
+
+Constants: TypeAlias = dict[str, float]
+"""Values for the fitted constants of `optiserve.plan.memory`, by name."""
 
 _FLAGS = {
     "tp": "tensor-parallel-size",
@@ -58,7 +62,7 @@ class Launch:
 
     @property
     def model(self) -> str:
-        """Quantized copies and siblings have one shape, so they are left out together."""
+        """The model's shape in words. Copies and siblings of one shape are left out together."""
         shape = self.shape
         return f"{shape.family} {shape.parameters / 1e9:.1f}B"
 
@@ -66,15 +70,11 @@ class Launch:
         return float(self.cells[column]) if self.cells.get(column) else None
 
     def plan(self, constants: Constants) -> Plan:
-        """As `optiserve plan` makes it."""
+        """Return the plan of `optiserve plan`, with `constants` in place of the shipped ones."""
         hardware = Hardware(find_card(self.cells["gpu"]))
-        planner = Planner(self.shape, hardware, self.cells["vllm_version"], constants)
-        return assess(planner, self.settings, {}).plan
-
-    def overhead(self, constants: Constants) -> Overhead:
-        memory = self.plan(constants).memory
-        assert memory is not None
-        return memory.overhead
+        planner = Planner(self.shape, hardware, self.cells["vllm_version"])
+        with mock.patch.dict(vars(memory), constants):
+            return assess(planner, self.settings, {}).plan
 
 
 def read_launches(folder: Path) -> list[Launch]:
@@ -94,7 +94,7 @@ def _launch(folder: Path, row: dict[str, str]) -> Launch:
 
 
 def fit_constants(launches: list[Launch]) -> Constants:
-    """Each constant is the median of what the rows imply for it.
+    """Return for each constant the median of what the rows imply for it.
 
     A constant that no row speaks of takes the value of its counterpart in other releases, so
     nothing of a left-out model returns through the shipped values.
@@ -108,31 +108,27 @@ def fit_constants(launches: list[Launch]) -> Constants:
         values = [value for x in warm if (value := _implied(x, name, column, part)) is not None]
         return median(values) if values or otherwise is None else otherwise
 
-    logit = solved("logit_bytes", "peak_activation_gib", "activations")
-    graph = solved("graph_kib", "cudagraph_estimated_gib", "cuda_graphs")
-    return Constants(
-        library_gib=alone,
-        nvlink_gib=median(shared),
-        logit_bytes=logit,
-        sorted_logit_bytes=solved(
-            "sorted_logit_bytes", "peak_activation_gib", "activations", logit
-        ),
-        graph_kib=graph,
-        runner_v2_graph_kib=solved(
-            "runner_v2_graph_kib", "cudagraph_estimated_gib", "cuda_graphs", graph
-        ),
-    )
+    activations = "peak_activation_gib", "activations"
+    graphs = "cudagraph_estimated_gib", "cuda_graphs"
+    logit, graph = solved("LOGIT_BYTES", *activations), solved("GRAPH_KIB", *graphs)
+    return {
+        "LIBRARY_GIB": alone,
+        "NVLINK_GIB": median(shared),
+        "LOGIT_BYTES": logit,
+        "SORTED_LOGIT_BYTES": solved("SORTED_LOGIT_BYTES", *activations, logit),
+        "GRAPH_KIB": graph,
+        "RUNNER_V2_GRAPH_KIB": solved("RUNNER_V2_GRAPH_KIB", *graphs, graph),
+    }
 
 
 def _implied(launch: Launch, constant: str, column: str, part: str) -> float | None:
-    """The value at which a part of the overhead equals the log; None if it has no effect on it."""
+    """Return the constant's value at which a part of memory equals the log, if it affects it."""
     logged = launch.logged(column)
     if logged is None:
         return None
     # At such large values the constant's own term is the peak, so the part is linear in it.
     low, high = (
-        getattr(launch.overhead(replace(Constants(), **{constant: value})), part) / GIB
-        for value in (100.0, 200.0)
+        getattr(launch.plan({constant: value}).memory, part) / GIB for value in (100.0, 200.0)
     )
     return None if low == high else float(100 + 100 * (logged - low) / (high - low))
 
@@ -158,7 +154,7 @@ def accuracy(launches: list[Launch], plans: list[Plan]) -> bool:
         if errors := _errors(own):
             print(f"  {model:<22}{_summary(errors)}")
     tokens = _errors((p.kv_cache_tokens, x.logged("kv_cache_tokens")) for x, p in rows)
-    shipped = [(x.plan(Constants()).kv_cache_tokens, x.logged("kv_cache_tokens")) for x in launches]
+    shipped = [(x.plan({}).kv_cache_tokens, x.logged("kv_cache_tokens")) for x in launches]
     print("\nAll models")
     for label, errors in {
         "KV tokens": tokens,
@@ -187,7 +183,7 @@ def verdicts(launches: list[Launch], plans: list[Plan]) -> bool:
 
 
 def oversized(shape: ModelShape) -> Iterator[tuple[Planner, dict[str, FlagValue]]]:
-    """Cases whose weights, or one full-length request, are 10% or more beyond the card.
+    """Yield cases whose weights, or one full-length request, are 10% or more beyond the card.
 
     The sizes are lower bounds, worked out here without the planner's memory model.
     """
@@ -198,8 +194,8 @@ def oversized(shape: ModelShape) -> Iterator[tuple[Planner, dict[str, FlagValue]
         request = shape.context * sum(a.token_bytes(ranks, 2) for a in unbounded) / GIB
         for size, context in ((weights, 256), (request, shape.context)):
             # The real card where it is small enough, and one cut to just 10% too small.
-            for memory in {min(card.memory_gib, size / EXCESS), size / EXCESS} - {0.0}:
-                planner = Planner(shape, Hardware(replace(card, memory_gib=memory)), release)
+            for gib in {min(card.memory_gib, size / EXCESS), size / EXCESS} - {0.0}:
+                planner = Planner(shape, Hardware(replace(card, memory_gib=gib)), release)
                 yield planner, {"tensor-parallel-size": ranks, "max-model-len": context}
 
 
@@ -225,8 +221,8 @@ def main() -> int:
         parser.error(f"{folder} holds no kv_startup.csv; this benchmark needs the start-up logs")
     launches = read_launches(folder)
     print("Constants from all rows (shipped in brackets)")
-    for name, value in asdict(fit_constants(launches)).items():
-        print(f"  {name:<22}{value:8.2f}  ({getattr(Constants(), name):g})")
+    for name, value in fit_constants(launches).items():
+        print(f"  {name:<22}{value:8.2f}  ({getattr(memory, name):g})")
     without = {
         model: fit_constants([x for x in launches if x.model != model])
         for model in {launch.model for launch in launches}

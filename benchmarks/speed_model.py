@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from optiserve.engines.simulated.server import Server
-from optiserve.engines.simulated.traffic import Length, Traffic
 from optiserve.gpus.catalogue import Card, find_card
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.engine_args import EngineArgs
@@ -30,6 +29,7 @@ from optiserve.plan.speed_constants import FITTED, SpeedConstants
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import FlagValue
 from optiserve.scoring.metrics import summarize
+from optiserve.traffic.synthetic import Length, Traffic
 
 TARGETS = {"TPOT": 0.15, "TTFT": 0.35}
 """For the median error on the dense models."""
@@ -60,6 +60,8 @@ OF_DENSE = [f.name for f in fields(START) if f.name not in OF_EXPERTS]
 
 @dataclass(frozen=True)
 class Row:
+    """One published measurement, with the server that the planner expects behind it."""
+
     shape: ModelShape
     card: Card
     args: EngineArgs
@@ -76,9 +78,9 @@ class Row:
         return math.log(got.tpot_ms / self.tpot_ms), math.log(got.ttft_ms / self.ttft_ms)
 
     def simulated_log_errors(self, constants: SpeedConstants) -> tuple[float, float]:
-        """The same from the simulated engine, which needs the row's `requests`."""
+        """Return the errors of the simulated engine, which needs the row's `requests`."""
         step = StepTime(self.shape, self.card, self.args, constants)
-        server = Server.of(step, {}, self.kv_cache_tokens or 0, self.args.max_model_len)
+        server = Server(step, {}, self.kv_cache_tokens or 0, self.args.max_model_len)
         prompt, output = Length.exactly(self.lengths.prompt), Length.exactly(self.lengths.output)
         traffic = Traffic(prompt, output, streams=self.concurrency, requests=self.requests)
         got = summarize(server.serve([traffic], seed=0, slowdown=1.0).levels, None)
@@ -87,7 +89,7 @@ class Row:
 
 
 def read_shape(folder: Path, model: str, precision: str) -> ModelShape:
-    """The config of this model, or of the one that it is a copy or a quantization of."""
+    """Return the shape of this model, or of the one that it is a copy or a quantization of."""
 
     def stem(name: str) -> str:
         last = name.replace("--", "/").rpartition("/")[2].lower().removeprefix("meta-")
@@ -105,7 +107,7 @@ def read_shape(folder: Path, model: str, precision: str) -> ModelShape:
 
 
 def read_rows(folder: Path) -> list[Row]:
-    """What a row does not state is left to vLLM's defaults, as it would be in `plan`."""
+    """Read the measurements. What a row does not state is left to vLLM's defaults."""
     shapes: dict[tuple[str, str], ModelShape] = {}
     rows = []
     with (folder / "serving_measurements.csv").open(newline="") as file:
@@ -155,7 +157,7 @@ def log_errors(rows: list[Row], constants: SpeedConstants) -> NDArray[np.float64
 
 
 def fit_some(rows: list[Row], names: list[str], start: SpeedConstants) -> SpeedConstants:
-    """Robust least squares on log errors, with a weak pull towards the round guesses."""
+    """Fit the named constants by robust least squares, with a weak pull towards `start`."""
     origin = np.log([getattr(start, name) for name in names])
 
     def constants(logs: NDArray[np.float64]) -> SpeedConstants:
@@ -174,7 +176,7 @@ def fit_some(rows: list[Row], names: list[str], start: SpeedConstants) -> SpeedC
 
 
 def fit(rows: list[Row]) -> SpeedConstants:
-    """The dense models fix what all models share; the others only their experts' constants."""
+    """Fit what all models share to the dense ones, and then the experts' constants to the rest."""
     dense = fit_some([row for row in rows if not row.shape.experts], OF_DENSE, START)
     return fit_some([row for row in rows if row.shape.experts], OF_EXPERTS, dense)
 

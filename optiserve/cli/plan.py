@@ -1,11 +1,15 @@
 """`optiserve plan`: will it fit, where does the memory go, and how fast might it be?"""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from optiserve.records.errors import InputError
+from optiserve.config.bounded import check_nesting
+from optiserve.flags.names import flag_value, long_name
+from optiserve.records.candidate import FlagValue
+from optiserve.records.errors import InputError, Problem
 
 
 def plan(
@@ -50,13 +54,29 @@ def plan(
             "Leave out --gpu, --gpu-memory and --vllm-version."
         )
 
-    from optiserve.cli.plan_answer import answer
     from optiserve.cli.plan_output import print_json, print_text
-    from optiserve.cli.plan_question import Question
+    from optiserve.commands.plan import Question, answer
 
-    question = Question.of(file, model, flags or [])
-    question = question.with_traffic(prompt_tokens, output_tokens, concurrency)
-    found = answer(question.on(gpu, gpu_memory, vllm_version), measure=measure)
+    question = Question(file, model or "", dict(map(_setting, flags or [])))
+    question.set_load(prompt_tokens, output_tokens, concurrency)
+    question.set_hardware(gpu, gpu_memory, vllm_version)
+    found = answer(question, measure=measure)
     (print_json if as_json else print_text)(found)
     if found.launch_failure:
         raise typer.Exit(1)
+
+
+def _setting(text: str) -> tuple[str, FlagValue]:
+    written, equals, word = text.partition("=")
+    if not equals or not word.strip():
+        raise InputError(f"--set {written} has no value.\nWrite --set FLAG=VALUE, or FLAG=true.")
+    try:
+        value = json.loads(word)
+    except (ValueError, RecursionError):
+        value = word.strip()
+    try:
+        check_nesting({written: word})
+        name, negated = long_name(written)
+        return name, flag_value(name, None if value == "None" else value, negated)
+    except Problem as problem:
+        raise InputError(f"--set {written}: {problem}") from None

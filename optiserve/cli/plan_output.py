@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 
 import typer
 
-from optiserve.cli.plan_answer import Answer
+from optiserve.commands.plan import Answer
 from optiserve.config.secrets import redact_settings
+from optiserve.gpus.catalogue import GIB
 from optiserve.plan.assessment import Assessment
-from optiserve.plan.engine_args import GIB
 from optiserve.plan.fit import Plan
 from optiserve.plan.planner import Planner
 from optiserve.plan.resolve import TEXT_ONLY
@@ -24,11 +25,10 @@ _FIGURES = {
     "max_model_len": "context, tokens",
     "max_concurrency": "full-length requests",
 }
-_SPEEDS = ("ttft_ms", "tpot_ms", "output_tokens_per_second")
 
 
 def print_json(answer: Answer) -> None:
-    """Warnings go to standard error."""
+    """Print the answer as one JSON object, and its warnings to standard error."""
     found = answer.assessment
     plan = found.plan if found else None
     fields: dict[str, object] = {
@@ -37,9 +37,9 @@ def print_json(answer: Answer) -> None:
         **_figures(plan),
         "settings": redact_settings(found.settings if found else answer.question.settings),
     }
-    if answer.question.traffic:
-        speed = found.prediction if found else None
-        fields["predicted"] = speed and {name: round(getattr(speed, name), 3) for name in _SPEEDS}
+    if answer.question.lengths:
+        speed = answer.prediction
+        fields["predicted"] = speed and {name: round(x, 3) for name, x in asdict(speed).items()}
     if answer.measured or answer.launch_failure:
         fields["measured"] = {**_figures(answer.measured), "failure": answer.launch_failure}
     typer.echo(json.dumps(fields, indent=2))
@@ -56,7 +56,7 @@ def print_text(answer: Answer) -> None:
             [_heading(planner), verdict + answer.reason],
             list(_memory(found.plan)),
             list(_settings(found)),
-            list(_speed(answer, planner, found)),
+            list(_speed(answer, found.plan)),
         ]
     sections += [list(_space(answer)), list(_measured(answer)), list(_warnings(answer))]
     typer.echo("\n\n".join("\n".join(lines) for lines in sections if lines))
@@ -82,13 +82,12 @@ def _heading(planner: Planner) -> str:
 def _memory(plan: Plan) -> Iterator[str]:
     parts = {"weights": plan.weights_gib, "KV cache": plan.kv_cache_gib}
     if memory := plan.memory:
-        used = memory.overhead
         sizes = {
             "weights": memory.stage.weights,
             "LoRA slots": memory.stage.lora,
-            "activation peak": used.activations,
-            "CUDA graphs": used.cuda_graphs,
-            "libraries, collectives": used.libraries,
+            "activation peak": memory.activations,
+            "CUDA graphs": memory.cuda_graphs,
+            "libraries, collectives": memory.libraries,
             "KV cache": (plan.kv_cache_gib or 0) * GIB,
             "other processes": memory.tenants,
         }
@@ -123,24 +122,23 @@ def _settings(found: Assessment) -> Iterator[str]:
         yield f"  {setting:<34}  # {each.reason}{' (not counted above)' * optional}"
 
 
-def _speed(answer: Answer, planner: Planner, found: Assessment) -> Iterator[str]:
-    traffic, speed, card = answer.question.traffic, found.prediction, planner.hardware.card
-    if traffic and speed:
-        lengths = traffic.lengths
+def _speed(answer: Answer, plan: Plan) -> Iterator[str]:
+    lengths, speed, card = answer.question.lengths, answer.prediction, answer.question.hardware.card
+    if lengths and speed:
         yield (
             f"Predicted, not measured: {lengths.prompt} prompt and {lengths.output} output tokens "
-            f"at concurrency {traffic.concurrency}"
+            f"at concurrency {answer.question.concurrency}"
         )
         yield (
             f"  TTFT {speed.ttft_ms:,.0f} ms, TPOT {speed.tpot_ms:.1f} ms, "
             f"{speed.output_tokens_per_second:,.0f} output tokens/s (means)"
         )
-    if card and card.catalogued and found.plan.fits:
+    if card and card.catalogued and plan.fits:
         yield (
             f"Ridge point: {ridge_point(card):.0f} tokens a step. Below it memory bandwidth sets "
             "the pace, above it arithmetic."
         )
-    elif traffic and found.plan.fits:
+    elif lengths and plan.fits:
         yield "Speed is predicted only for the cards of the catalogue."
 
 

@@ -7,42 +7,42 @@ from typing import Any, TypeVar
 
 import pynvml
 
+from optiserve.gpus.catalogue import GIB
 from optiserve.records.machine import Gpu
 
-_GIB = 2**30
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One look at one device. None stands for a query that it does not support."""
+    """One device's gauges at one moment. A gauge that it does not support is None."""
 
     memory_used_gib: float | None
     utilization: float | None
-    """From 0 to 1."""
+    """The share of time in which a kernel ran, from 0 to 1."""
     watts: float | None
     energy_joules: float | None
-    """Since the driver was loaded, for the whole board."""
+    """What the whole board has used since the driver was loaded."""
 
 
 def visible_gpus(environ: Mapping[str, str]) -> list[Gpu]:
-    """The devices that `CUDA_VISIBLE_DEVICES` leaves, in its order; all of them if it is unset."""
+    """Return the devices that `CUDA_VISIBLE_DEVICES` lists, in its order, or all if it is unset."""
     listed = environ.get("CUDA_VISIBLE_DEVICES")
     if listed is not None:
         return find_gpus([name.strip() for name in listed.split(",")])
-    with _driver() as loaded:
-        return _boards() if loaded else []
+    with _driver():
+        return _boards()
 
 
 def find_gpus(devices: Sequence[str]) -> list[Gpu]:
-    """The devices with these PCI-order indices or UUIDs.
+    """Return the devices with these PCI-order indices or UUIDs.
 
     As in CUDA, a name that fits no device hides itself and every name after it.
     """
     found: list[Gpu] = []
-    with _driver() as loaded:
-        boards = _boards() if loaded else []
-        for name in devices if loaded else ():
+    with _driver():
+        boards = _boards()
+        for name in devices:
             gpu = _mig_slice(name) if name.startswith("MIG-") else match_gpu(name, boards)
             if gpu is None or gpu.uuid in (seen.uuid for seen in found):
                 break
@@ -51,7 +51,7 @@ def find_gpus(devices: Sequence[str]) -> list[Gpu]:
 
 
 def match_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu | None:
-    """The one device that an index, a UUID or the start of a UUID names."""
+    """Return the one device that an index, a UUID or the start of a UUID names."""
     if name.isdecimal():
         matches = [gpu for gpu in gpus if gpu.index == int(name)]
     else:
@@ -61,30 +61,27 @@ def match_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu | None:
 
 @contextlib.contextmanager
 def gpu_meter(gpus: Sequence[Gpu]) -> Iterator[Callable[[], list[Reading]]]:
-    """A function that reads each of `gpus`, cheap enough to call several times a second."""
+    """Yield a function that reads each of `gpus`, cheap enough to call several times a second."""
     if not gpus:
         yield list
         return
-    with _driver() as loaded:
-        handles = [_ask(pynvml.nvmlDeviceGetHandleByUUID, gpu.uuid) for gpu in gpus if loaded]
+    with _driver():
+        handles = [_ask(pynvml.nvmlDeviceGetHandleByUUID, gpu.uuid) for gpu in gpus]
         yield lambda: [_read(handle) for handle in handles if handle is not None]
 
 
 @contextlib.contextmanager
-def _driver() -> Iterator[bool]:
+def _driver() -> Iterator[None]:
+    """Load the driver. If there is none, every query fails, and so `_ask` gives None."""
+    _ask(pynvml.nvmlInit)
     try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        yield False
-        return
-    try:
-        yield True
+        yield
     finally:
         _ask(pynvml.nvmlShutdown)
 
 
 def _ask(query: Callable[..., _T], *arguments: object) -> _T | None:
-    """Any query may be unsupported, forbidden in a container, or aimed at a lost device."""
+    """Return None for a query that is unsupported, forbidden, or aimed at a lost device."""
     try:
         return query(*arguments)
     except pynvml.NVMLError:
@@ -113,8 +110,8 @@ def _describe(handle: Any, index: int) -> Gpu:
         index=index,
         uuid=_ask(pynvml.nvmlDeviceGetUUID, handle) or str(index),
         name=_ask(pynvml.nvmlDeviceGetName, handle) or "unknown",
-        memory_total_gib=memory.total / _GIB if memory else 0.0,
-        memory_free_gib=memory.free / _GIB if memory else 0.0,
+        memory_total_gib=memory.total / GIB if memory else 0.0,
+        memory_free_gib=memory.free / GIB if memory else 0.0,
         tenants=len(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
         nvlink=any(
             _ask(pynvml.nvmlDeviceGetNvLinkState, handle, link)
@@ -129,7 +126,7 @@ def _read(handle: Any) -> Reading:
     milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, handle)
     millijoules = _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
     return Reading(
-        memory_used_gib=None if memory is None else memory.used / _GIB,
+        memory_used_gib=None if memory is None else memory.used / GIB,
         utilization=None if rates is None else rates.gpu / 100,
         watts=None if milliwatts is None else milliwatts / 1000,
         energy_joules=None if millijoules is None else millijoules / 1000,

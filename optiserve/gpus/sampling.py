@@ -9,7 +9,7 @@ from optiserve.records.machine import Gpu
 from optiserve.records.measurement import GpuUsage
 
 _SLACK_GIB = 0.25
-"""Less than the smallest CUDA context, and more than a desktop's share moves by."""
+"""Free memory may fall by this much: less than a CUDA context, more than a desktop varies by."""
 
 
 def gpu_usage(samples: Sequence[tuple[float, Sequence[Reading]]]) -> GpuUsage | None:

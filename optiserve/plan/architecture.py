@@ -1,4 +1,4 @@
-"""From a `config.json` to a `ModelShape`."""
+"""Reading a Hugging Face `config.json` into a `ModelShape`."""
 
 import re
 from collections.abc import Mapping
@@ -17,10 +17,11 @@ from optiserve.plan.shape import ModelShape, UnknownModel
 
 _LLAMA4_VISION = {"hidden_size": 1408, "intermediate_size": 5632, "num_hidden_layers": 34}
 _SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
+"""These two vision towers stand in for dimensions that a config leaves out."""
 
 
 def shape_of(name: str, config: Mapping[str, Any]) -> ModelShape:
-    """The shape that `config` describes. Raises `UnknownModel` rather than guess."""
+    """Return the shape that `config` describes. Raises `UnknownModel` rather than guess."""
     try:
         return _shape_of(name, config)
     except UnknownModel as error:
@@ -50,12 +51,10 @@ def _shape_of(name: str, outer: Mapping[str, Any]) -> ModelShape:
         heads=config.count("num_attention_heads", 0),
         kv_heads=layers.kv_heads(config),
         head_size=layers.head_size(config),
-        mlp_width=layers.mlp_width(config),
         vocabulary=config.count("vocab_size"),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         context=context,
         default_context=default_context,
-        dtype=str(HfConfig(outer).get("dtype") or config.get("dtype", "bfloat16")),
         experts=config.count("num_experts") if sparse else 0,
         experts_per_token=config.count("num_experts_per_tok") if sparse else 0,
         expert_width=layers.expert_width(config) if sparse else 0,
@@ -85,7 +84,7 @@ def _rope(config: HfConfig) -> HfConfig:
 
 
 def _contexts(config: HfConfig, family: str) -> tuple[int, int]:
-    """The longest context that vLLM accepts, and the one that it takes when none is named."""
+    """Return the longest context that vLLM accepts, and the one that it takes by default."""
     rope = _rope(config)
     kind, factor = rope.get("rope_type"), rope.get("factor", 1)
     if config.get("max_position_embeddings") is None:
@@ -123,7 +122,7 @@ def _extra_embeddings(config: HfConfig, family: str, depth: int) -> int:
 
 
 def _encoder_parameters(outer: Mapping[str, Any], text_hidden: int) -> int:
-    """A tower's blocks and its projector. Towers vary more than this knows; headers are exact."""
+    """Estimate the vision and audio towers with their projectors. Only headers give it exactly."""
     towers = [outer[key] for key in ("vision_config", "audio_config") if outer.get(key)]
     if not towers and outer.get("architectures") == ["Llama4ForConditionalGeneration"]:
         towers = [_LLAMA4_VISION]

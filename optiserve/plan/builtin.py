@@ -1,4 +1,4 @@
-"""The dimensions of a few well-known models, for simulation and for when the Hub is away."""
+"""The dimensions of a few well-known models, for simulation and for use without the Hub."""
 
 _KEYS = (
     "model_type",
@@ -25,6 +25,6 @@ _DIMENSIONS = {
 
 
 def builtin_config(model: str) -> dict[str, object] | None:
-    """As much of a Hub model's config as the planner reads, or None if it is not listed."""
+    """Return as much of a Hub model's config as the planner reads, or None if it is not listed."""
     dimensions = _DIMENSIONS.get(model.lower())
     return dict(zip(_KEYS, dimensions, strict=True)) if dimensions else None

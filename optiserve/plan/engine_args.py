@@ -3,165 +3,138 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from optiserve.flags import versions
 from optiserve.flags.json_fields import json_flag
+from optiserve.flags.numbers import read_number
 from optiserve.flags.versions import Version
-from optiserve.gpus.catalogue import Card
+from optiserve.gpus.catalogue import GIB, Card
 from optiserve.plan import quantization
-from optiserve.plan.quantization import Quantization
 from optiserve.plan.shape import ModelShape
 from optiserve.records.candidate import Settings
 from optiserve.records.errors import InputError
 
-GIB = 2**30
-
-_DTYPE_BYTES = {"half": 2, "float16": 2, "bfloat16": 2, "float": 4, "float32": 4}
+SMALL_CARD_LIMITS = 256, 2048
+"""vLLM's default `max-num-seqs` and `max-num-batched-tokens` on all but the largest cards."""
 _KV_BYTES = {"float16": 2, "bfloat16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_inc": 1}
-_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": GIB}
 
 
-@dataclass(frozen=True)
 class EngineArgs:
-    """Every setting that memory or speed depends on."""
-
-    version: Version
-    tensor_parallel: int
-    pipeline_parallel: int
-    data_parallel: int
-    prefill_context_parallel: int
-    decode_context_parallel: int
-    expert_parallel: bool
-    dtype_bytes: int
-    kv_bytes: int | None
-    """Per cached element. None: a cache format that the planner cannot size."""
-    state_float32: bool
-    quantization: Quantization | None
-    max_model_len: int
-    auto_fit: bool
-    """`max-model-len: auto`, under which vLLM shortens `max_model_len` until it fits."""
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    batches_in_flight: int
-    block_size: int
-    chunked_prefill: bool
-    prefix_caching: bool
-    hybrid_cache: bool
-    """Layers with a window give back the blocks that have left it."""
-    performance_mode: str
-    compiled: bool
-    cuda_graphs: bool
-    memory_fraction: float
-    extensible_cache: bool
-    kv_cache_bytes: int | None
-    blocks_override: int | None
-    offloaded_bytes: float
-    encoders: bool
-    lora_slots: int
-    lora_rank: int
-    speculative: bool
-
-    @property
-    def runner_v2(self) -> bool:
-        """Whether vLLM uses its second model runner."""
-        first = versions.ONLY_RUNNER_V2 if self.speculative else versions.RUNNER_V2
-        return self.version >= first
-
-    @property
-    def gpus(self) -> int:
-        return (
-            self.tensor_parallel
-            * self.pipeline_parallel
-            * self.data_parallel
-            * self.prefill_context_parallel
-        )
-
-
-def engine_args(
-    settings: Settings,
-    card: Card | None,
-    version: Version,
-    shape: ModelShape,
-    env: Mapping[str, str] = {},
-) -> EngineArgs:
-    """Resolve `settings` for `card`, or for the CPU build if None.
+    """Every setting that memory or speed depends on, for a card or, with none, the CPU build.
 
     Raises `InputError` for a value that vLLM's parser would refuse.
     """
-    given = {flag: value for flag, value in settings.items() if value not in (None, "None")}
-    tensor = whole(given, "tensor-parallel-size") or 1
-    pipeline = whole(given, "pipeline-parallel-size") or 1
-    auto_fit = str(given.get("max-model-len")).lower() in ("auto", "-1")
-    context = (None if auto_fit else whole(given, "max-model-len")) or shape.default_context
-    chunked = switch(given, "chunked-prefill", True)
-    seqs, budget = _batch_limits(
-        given, default_batch_limits(card, version, tensor * pipeline), context, chunked
-    )
-    method = given.get("quantization")
-    weights = quantization.from_flag(str(method), shape.quantization) if method else None
-    weights = weights or shape.quantization
-    dtype_bytes = _DTYPE_BYTES.get(str(given.get("dtype")), 2)
-    cache_bytes = _fixed_cache_bytes(given, card, env)
-    blocks = whole(given, "num-gpu-blocks-override")
-    extensible = (
-        card is not None
-        and version >= versions.EXTENSIBLE_CACHE
-        and switch(given, "extensible-kv-cache", True)
-        and not (cache_bytes or blocks or "kv-transfer-config" in given)
-    )
-    compiled = not given.get("enforce-eager") and str(given.get("optimization-level")) != "0"
-    asynchronous = card is not None and given.get("async-scheduling") is not False
-    ahead = (whole(given, "async-scheduling-depth") or 2) - 1 if asynchronous else 0
-    return EngineArgs(
-        version=version,
-        tensor_parallel=tensor,
-        pipeline_parallel=pipeline,
-        data_parallel=whole(given, "data-parallel-size") or 1,
-        prefill_context_parallel=whole(given, "prefill-context-parallel-size") or 1,
-        decode_context_parallel=whole(given, "decode-context-parallel-size") or 1,
-        expert_parallel=switch(given, "expert-parallel", False),
-        dtype_bytes=dtype_bytes,
-        kv_bytes=_kv_bytes(given, weights, dtype_bytes),
-        state_float32=given.get("mamba-ssm-cache-dtype") == "float32",
-        quantization=weights,
-        max_model_len=context,
-        auto_fit=auto_fit,
-        max_num_seqs=seqs,
-        max_num_batched_tokens=budget,
-        batches_in_flight=pipeline + ahead if version >= versions.RUNNER_V2 else 1,
-        block_size=whole(given, "block-size") or _default_block_size(card, version, shape),
-        chunked_prefill=chunked,
-        prefix_caching=switch(given, "prefix-caching", True),
-        hybrid_cache=switch(given, "hybrid-kv-cache-manager", True),
-        performance_mode=str(given.get("performance-mode", "balanced")),
-        compiled=compiled,
-        cuda_graphs=compiled and card is not None and not _graphs_off(given),
-        memory_fraction=_memory_fraction(given, version, extensible),
-        extensible_cache=extensible,
-        kv_cache_bytes=cache_bytes,
-        blocks_override=blocks,
-        offloaded_bytes=_number(given, "cpu-offload-gb", 0) * GIB,
-        encoders=shape.multimodal and not _text_only(given),
-        lora_slots=(whole(given, "max-loras") or 1) if switch(given, "lora", False) else 0,
-        lora_rank=whole(given, "max-lora-rank") or 16,
-        speculative=any(flag.startswith("speculative-config") for flag in given),
-    )
 
+    def __init__(
+        self,
+        settings: Settings,
+        card: Card | None,
+        version: Version,
+        shape: ModelShape,
+        env: Mapping[str, str],
+    ) -> None:
+        given = {flag: value for flag, value in settings.items() if value not in (None, "None")}
+        self.version = version
+        self._resolve_parallelism(given)
+        self._resolve_scheduler(given, card, shape)
+        self._resolve_model(given, card, shape)
+        self._resolve_cache(given, card, shape, env)
 
-def default_batch_limits(card: Card | None, version: Version, ranks: int = 1) -> tuple[int, int]:
-    """The server's `max-num-seqs` and token budget, before performance mode and caps."""
-    if card is None:
-        return 128 * ranks, 2048 * ranks
-    if card.memory_gib >= 160 and version >= versions.LARGE_CARD_BUDGET:
-        return 1024, 16384
-    if card.memory_gib >= 70 and not re.search("a100|gb10", card.name.lower()):
-        return 1024, 8192
-    return 256, 2048
+    def _resolve_parallelism(self, given: Settings) -> None:
+        self.tensor_parallel = whole(given, "tensor-parallel-size") or 1
+        self.pipeline_parallel = whole(given, "pipeline-parallel-size") or 1
+        self.data_parallel = whole(given, "data-parallel-size") or 1
+        self.prefill_context_parallel = whole(given, "prefill-context-parallel-size") or 1
+        self.decode_context_parallel = whole(given, "decode-context-parallel-size") or 1
+        self.expert_parallel = switch(given, "expert-parallel", False)
+        ranks = self.tensor_parallel * self.prefill_context_parallel
+        self.expert_ranks = ranks * self.data_parallel
+        """Data-parallel replicas share one set of experts, with expert parallelism or without."""
+        self.gpus = self.expert_ranks * self.pipeline_parallel
+
+    def _resolve_scheduler(self, given: Settings, card: Card | None, shape: ModelShape) -> None:
+        self.auto_fit = str(given.get("max-model-len")).lower() in ("auto", "-1")
+        """Under `max-model-len: auto`, vLLM shortens `max_model_len` until it fits."""
+        context = None if self.auto_fit else whole(given, "max-model-len")
+        self.max_model_len = context or shape.default_context
+        self.chunked_prefill = switch(given, "chunked-prefill", True)
+        self.performance_mode = str(given.get("performance-mode", "balanced"))
+        self.max_num_seqs, self.max_num_batched_tokens = self._batch_limits(given, card)
+        asynchronous = card is not None and given.get("async-scheduling") is not False
+        ahead = (whole(given, "async-scheduling-depth") or 2) - 1 if asynchronous else 0
+        overlaps = self.version >= versions.RUNNER_V2
+        self.batches_in_flight = self.pipeline_parallel + ahead if overlaps else 1
+
+    def _resolve_model(self, given: Settings, card: Card | None, shape: ModelShape) -> None:
+        # For a quantized checkpoint, the flag only picks the kernels.
+        self.quantization = shape.quantization
+        if self.quantization is None and given.get("quantization"):
+            self.quantization = quantization.from_flag(str(given["quantization"]))
+        self.dtype_bytes = 4 if given.get("dtype") in ("float", "float32") else 2
+        self.offloaded_bytes = _number(given, "cpu-offload-gb", 0) * GIB
+        self.encoders = shape.multimodal and not _text_only(given)
+        self.lora_slots = (whole(given, "max-loras") or 1) if switch(given, "lora", False) else 0
+        self.lora_rank = whole(given, "max-lora-rank") or 16
+        self.speculative = any(flag.startswith("speculative-config") for flag in given)
+        since = versions.ONLY_RUNNER_V2 if self.speculative else versions.RUNNER_V2
+        self.runner_v2 = self.version >= since
+        eager = given.get("enforce-eager") or str(given.get("optimization-level")) == "0"
+        self.compiled = not eager
+        mode = json_flag(given, "compilation-config").get("cudagraph_mode")
+        self.cuda_graphs = self.compiled and card is not None and mode not in ("NONE", "none", 0)
+
+    def _resolve_cache(
+        self, given: Settings, card: Card | None, shape: ModelShape, env: Mapping[str, str]
+    ) -> None:
+        dtype = str(given.get("kv-cache-dtype", "auto"))
+        automatic = 1 if self.quantization and self.quantization.fp8_cache else self.dtype_bytes
+        self.kv_bytes = automatic if dtype == "auto" else _KV_BYTES.get(dtype)
+        """The size of a cached element, or None for a format that the planner cannot size."""
+        self.state_float32 = given.get("mamba-ssm-cache-dtype") == "float32"
+        self.prefix_caching = switch(given, "prefix-caching", True)
+        self.hybrid_cache = switch(given, "hybrid-kv-cache-manager", True)
+        """Whether layers with a window give back the blocks that have left it."""
+        self.block_size = whole(given, "block-size") or self._default_block_size(card, shape)
+        self.kv_cache_bytes = _fixed_cache_bytes(given, card, env)
+        self.blocks_override = whole(given, "num-gpu-blocks-override")
+        self.fixed_cache = bool(self.kv_cache_bytes or self.blocks_override)
+        self.extensible_cache = (
+            card is not None
+            and self.version >= versions.EXTENSIBLE_CACHE
+            and switch(given, "extensible-kv-cache", True)
+            and not (self.fixed_cache or "kv-transfer-config" in given)
+        )
+        self.memory_fraction = _memory_fraction(given, self.version, self.extensible_cache)
+
+    def _batch_limits(self, given: Settings, card: Card | None) -> tuple[int, int]:
+        """Return `max-num-seqs` and the token budget. vLLM adjusts only those that are unset."""
+        defaults = self._default_limits(card)
+        factor = 2 if self.performance_mode == "throughput" else 1
+        set_seqs, budget = whole(given, "max-num-seqs"), whole(given, "max-num-batched-tokens")
+        seqs = set_seqs or defaults[0] * factor
+        if budget is None:
+            least = 0 if self.chunked_prefill else self.max_model_len
+            budget = min(seqs * self.max_model_len, max(defaults[1] * factor, least))
+        return set_seqs or min(seqs, budget), budget
+
+    def _default_limits(self, card: Card | None) -> tuple[int, int]:
+        if card is None:
+            ranks = self.tensor_parallel * self.pipeline_parallel
+            return 128 * ranks, 2048 * ranks
+        if card.memory_gib >= 160 and self.version >= versions.LARGE_CARD_BUDGET:
+            return 1024, 16384
+        if card.memory_gib >= 70 and not re.search("a100|gb10", card.name.lower()):
+            return 1024, 8192
+        return SMALL_CARD_LIMITS
+
+    def _default_block_size(self, card: Card | None, shape: ModelShape) -> int:
+        if card is None:
+            return 16 if any(layer.latent for layer in shape.attention_layers) else 128
+        return 64 if self.version >= versions.EXTENSIBLE_CACHE else 16
 
 
 def switch(settings: Settings, feature: str, default: bool) -> bool:
-    """Whether a feature is on, by `enable-feature` or by its inverse, `disable-feature`."""
+    """Return whether a feature is on, by `enable-feature` or by `disable-feature`."""
     if (enabled := settings.get(f"enable-{feature}")) is not None:
         return bool(enabled)
     if (disabled := settings.get(f"disable-{feature}")) is not None:
@@ -170,15 +143,12 @@ def switch(settings: Settings, feature: str, default: bool) -> bool:
 
 
 def whole(settings: Settings, flag: str) -> int | None:
-    """A flag's positive whole number, in which `8k` is 8000 and `8K` is 8192. None if unset."""
+    """Return a flag's positive whole number, or None if it is unset."""
     value = settings.get(flag)
     if value is None:
         return None
-    match = re.fullmatch(r"(\d+)|(\d+(?:\.\d+)?)([kmgKMG])", str(value))
-    number = 0
-    if match:
-        number = int(match[1]) if match[1] else int(float(match[2]) * _SUFFIXES[match[3]])
-    if not 0 < number < 2**63:
+    number = read_number(str(value))
+    if not isinstance(number, int) or number < 1:
         raise InputError(f"{flag} must be a positive whole number, not {value!r}.")
     return number
 
@@ -192,18 +162,6 @@ def _number(settings: Settings, flag: str, default: float) -> float:
     if not 0 <= number < math.inf:
         raise InputError(f"{flag} must be a number of 0 or more, not {value!r}.")
     return number
-
-
-def _batch_limits(
-    given: Settings, defaults: tuple[int, int], context: int, chunked: bool
-) -> tuple[int, int]:
-    """An unset limit is doubled, raised and capped as vLLM does it; a set one is left alone."""
-    factor = 2 if given.get("performance-mode") == "throughput" else 1
-    set_seqs, budget = whole(given, "max-num-seqs"), whole(given, "max-num-batched-tokens")
-    seqs = set_seqs or defaults[0] * factor
-    if budget is None:
-        budget = min(seqs * context, max(defaults[1] * factor, 0 if chunked else context))
-    return set_seqs or min(seqs, budget), budget
 
 
 def _memory_fraction(given: Settings, version: Version, extensible: bool) -> float:
@@ -221,25 +179,7 @@ def _fixed_cache_bytes(given: Settings, card: Card | None, env: Mapping[str, str
     return whole(given, "kv-cache-memory-bytes") if given.get("kv-cache-memory-bytes") else None
 
 
-def _kv_bytes(given: Settings, weights: Quantization | None, dtype_bytes: int) -> int | None:
-    dtype = str(given.get("kv-cache-dtype", "auto"))
-    if dtype == "auto":
-        return 1 if weights and weights.fp8_cache else dtype_bytes
-    return _KV_BYTES.get(dtype)
-
-
-def _default_block_size(card: Card | None, version: Version, shape: ModelShape) -> int:
-    if card is None:
-        return 16 if shape.latent else 128
-    return 64 if version >= versions.EXTENSIBLE_CACHE else 16
-
-
-def _graphs_off(given: Settings) -> bool:
-    return json_flag(given, "compilation-config").get("cudagraph_mode") in ("NONE", "none", 0)
-
-
 def _text_only(given: Settings) -> bool:
     limits = json_flag(given, "limit-mm-per-prompt")
-    return bool(given.get("language-model-only")) or (
-        "image" in limits and not any(limits.values())
-    )
+    no_media = "image" in limits and not any(limits.values())
+    return bool(given.get("language-model-only")) or no_media

@@ -12,13 +12,15 @@ class Family:
     defaults: Mapping[str, object] = field(default_factory=dict)
     """Values of the config class that checkpoints often omit."""
     gated: bool = True
-    """Its feed-forward block has three matrices, not two."""
+    """Whether its feed-forward block has three matrices rather than two."""
     rotary: bool = True
     tool_parser: str | None = None
     reasoning_parser: str | None = None
 
 
 _TIED: dict[str, object] = {"tie_word_embeddings": True}
+_HYBRID = {"full_attention_interval": 4}
+_ALTERNATING = {"sliding_window_pattern": 2}
 _GEMMA = {**_TIED, "head_dim": 256, "vocab_size": 256_000, "max_position_embeddings": 8192}
 _GEMMA3 = {
     **_GEMMA,
@@ -45,7 +47,7 @@ NESTED_DEFAULTS: dict[str, Mapping[str, object]] = {
 _PLAIN = Family()
 _QWEN2 = Family(tool_parser="hermes")
 _QWEN3 = Family(tool_parser="hermes", reasoning_parser="qwen3")
-_QWEN35 = Family({"full_attention_interval": 4}, True, True, "qwen3_coder", "qwen3")
+_QWEN35 = Family(_HYBRID, tool_parser="qwen3_coder", reasoning_parser="qwen3")
 _MISTRAL = Family(tool_parser="mistral")
 _GLM = Family(tool_parser="glm45", reasoning_parser="glm45")
 _GPT = Family(_TIED, gated=False, rotary=False)
@@ -78,7 +80,7 @@ FAMILIES: dict[str, Family] = {
     "gpt2": _GPT,
     "gpt_bigcode": Family({**_TIED, "multi_query": True}, gated=False, rotary=False),
     "gpt_neox": Family(gated=False),
-    "gpt_oss": Family({"sliding_window_pattern": 2}, True, True, "openai", "openai_gptoss"),
+    "gpt_oss": Family(_ALTERNATING, tool_parser="openai", reasoning_parser="openai_gptoss"),
     "gptj": Family(gated=False),
     "granite": Family(tool_parser="granite"),
     "granitemoe": Family(tool_parser="granite"),
@@ -115,7 +117,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe_text": _QWEN35,
     "qwen3_5_text": _QWEN35,
     "qwen3_moe": _QWEN3,
-    "qwen3_next": Family({"full_attention_interval": 4}, True, True, "hermes", "qwen3"),
+    "qwen3_next": replace(_QWEN3, defaults=_HYBRID),
     "qwen3_vl_moe_text": _QWEN3,
     "qwen3_vl_text": _QWEN3,
     "seed_oss": Family(tool_parser="seed_oss", reasoning_parser="seed_oss"),
@@ -147,18 +149,18 @@ _STEMS = {name.removesuffix("_text").replace("_", "") for name in (*FAMILIES, *W
 
 
 def family_name(model_type: str) -> str | None:
-    """The key of `FAMILIES` for a `model_type`, which may lack the `_text` of its newer form."""
+    """Return the key of `FAMILIES` for a `model_type`, which may lack the newer `_text` ending."""
     return next((name for name in (model_type, f"{model_type}_text") if name in FAMILIES), None)
 
 
 def generates_text(architecture: str) -> bool:
-    """Whether a class in `architectures` is the text-generating one of a known family."""
+    """Return whether a class in `architectures` is a known family's text-generating one."""
     match = _CLASS.fullmatch(architecture)
     return match is not None and match[1].lower().replace("_", "") in _STEMS
 
 
 def parsers(family: str, model_name: str) -> tuple[str | None, str | None]:
-    """vLLM's tool-call and reasoning parsers. Both follow the chat template, so the name counts."""
+    """Return vLLM's tool-call and reasoning parsers. The model's name tells its chat template."""
     name = model_name.lower().replace("_", "-")
     tool, reasoning = FAMILIES[family].tool_parser, FAMILIES[family].reasoning_parser
     if "deepseek-r1" in name:

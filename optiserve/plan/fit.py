@@ -1,20 +1,23 @@
-"""One configuration against the memory that it has: the cache's size and the verdict."""
+"""Whether one configuration fits its memory, and how large its KV cache will be."""
 
+import copy
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from optiserve.gpus.catalogue import GIB
 from optiserve.plan import weights
-from optiserve.plan.engine_args import GIB, EngineArgs
+from optiserve.plan.engine_args import EngineArgs
 from optiserve.plan.hardware import Hardware
 from optiserve.plan.kv_cache import CacheLayout
-from optiserve.plan.memory import Memory, account
-from optiserve.plan.overhead import CUDA_CONTEXT, Constants, overhead
+from optiserve.plan.memory import CUDA_CONTEXT, Memory, divide_memory
+from optiserve.plan.quantization import CONTAINER_DOUBT
 from optiserve.plan.shape import ModelShape
 
 _MARGIN = 0.2 * GIB
 """How far a cache may fall short of a good estimate, or differ between two launches."""
+_CLOSE = " This is within the estimate's error, so a launch may still work."
 
 
 @dataclass(frozen=True)
@@ -22,20 +25,20 @@ class Plan:
     """What to expect of a launch. Sizes are per GPU, and tokens per data-parallel replica."""
 
     fits: bool | None
-    """None is unknown."""
+    """This is None if the planner cannot tell."""
     sure: bool
-    """No error of the estimate would turn the answer."""
+    """Whether no error of the estimate would change the answer."""
     reason: str
     args: EngineArgs
     max_model_len: int
     weights_gib: float | None = None
-    """With LoRA slots, as vLLM logs it."""
+    """This includes the LoRA slots, as vLLM's log does."""
     kv_cache_gib: float | None = None
     kv_cache_tokens: int | None = None
     max_concurrency: float | None = None
-    """Requests of `max_model_len` tokens that the cache holds."""
+    """How many requests of `max_model_len` tokens the cache holds."""
     memory: Memory | None = None
-    """Of the GPU that limits the cache."""
+    """The memory of the GPU that limits the cache."""
     warnings: tuple[str, ...] = ()
 
 
@@ -46,9 +49,9 @@ class Correction:
     measured: Memory | None = None
     """The estimate for that launch."""
     offset: float = 0.0
-    """Bytes of cache per GPU."""
+    """The bytes of cache to add on each GPU."""
     scale: float = 1.0
-    """Of the tokens that those bytes hold."""
+    """The factor on the tokens that the cache holds."""
     cpu_cache: float | None = None
     """The bytes that the CPU build took when nothing fixed their number."""
 
@@ -60,9 +63,9 @@ class Correction:
         if memory.stage.weights == self.measured.stage.weights:
             # The weights' error is now known. Left in doubt is what differs from that launch,
             # and whether it had to compile.
-            before, now = self.measured, memory
-            changed = abs(_overhead_bytes(now) - _overhead_bytes(before))
-            doubt = changed + before.room - before.cold_room + now.tenants + _MARGIN
+            before = self.measured
+            changed = abs(memory.overhead - before.overhead)
+            doubt = changed + before.room - before.cold_room + memory.tenants + _MARGIN
             best = min(best, room + doubt)
         return replace(memory, room=room, cold_room=memory.cold_room + self.offset, best_room=best)
 
@@ -71,27 +74,17 @@ class Fit:
     """The arithmetic behind one `Plan`. The settings must already obey vLLM's rules."""
 
     def __init__(
-        self,
-        shape: ModelShape,
-        args: EngineArgs,
-        hardware: Hardware,
-        constants: Constants,
-        correction: Correction,
+        self, shape: ModelShape, args: EngineArgs, hardware: Hardware, correction: Correction
     ) -> None:
-        self._shape, self._args, self._hardware, self._scale = (
-            shape,
-            args,
-            hardware,
-            correction.scale,
-        )
+        self._shape, self._args, self._hardware = shape, args, hardware
+        self._scale, self._cpu_cache = correction.scale, correction.cpu_cache
         self._layout = CacheLayout(shape, args)
         stages = weights.stages(shape, args)
         self._stage = max(stages, key=lambda stage: self._layout.block_bytes(stage.layers))
         self._gpus: list[Memory] = []
         if card := hardware.card:
             for stage in stages:
-                used = overhead(shape, args, stage, card, constants)
-                memory = account(shape, args, stage, used, card, hardware.used_gib * GIB)
+                memory = divide_memory(shape, args, stage, card, hardware.used_gib * GIB)
                 self._gpus.append(correction.applied(memory))
             self._gpus.sort(key=lambda gpu: gpu.room / self._block_bytes(gpu))
             self._stage = self._gpus[0].stage
@@ -100,7 +93,6 @@ class Fit:
         if args.kv_cache_bytes and not args.blocks_override:
             widest = max(self._layout.block_bytes(stage.layers) for stage in stages)
             self._fixed_blocks = int(args.kv_cache_bytes // widest)
-        self._cpu_cache = correction.cpu_cache
 
     def plan(self) -> Plan:
         args = self._args
@@ -125,9 +117,8 @@ class Fit:
             memory=self._gpus[0] if self._gpus else None,
         )
         # A sure failure is named before a likely one.
-        failures = sorted(self._failures(blocks, context), key=lambda failure: not failure[0])
-        if failures:
-            sure, reason = failures[0]
+        if failures := list(self._failures(blocks, context)):
+            sure, reason = max(failures, key=lambda failure: failure[0])
             return replace(plan, fits=False, sure=sure, reason=reason + ("" if sure else _CLOSE))
         reason = (
             f"It fits on {self._hardware}: the KV cache holds {plan.kv_cache_tokens:,} tokens, "
@@ -136,7 +127,7 @@ class Fit:
         return replace(plan, reason=reason, warnings=tuple(self._warnings(plan)))
 
     def longest_context(self, *, cautious: bool) -> int:
-        """Up to the configured context. It is that one if memory is unknown, and 0 if none fits."""
+        """Return the longest context that fits, up to the configured one, or 0 if none does."""
         limit = self._args.max_model_len
         if self._unknown():
             return limit
@@ -144,7 +135,7 @@ class Fit:
         return bisect_left(range(1, limit + 1), True, key=lambda n: not self._holds(blocks, n))
 
     def correction(self, tokens: int, cache_bytes: float | None) -> Correction:
-        """What makes this estimate agree with a server that logged `tokens` and `cache_bytes`."""
+        """Return what makes this estimate agree with the tokens and bytes that a server logged."""
         context = self._args.max_model_len
         if self._args.kv_bytes is None or not self._weights_known() or not self._hardware.known:
             return Correction()
@@ -156,9 +147,9 @@ class Fit:
             # The logged size is rounded, so it counts only where it shows the layout to be wrong.
             blocks = int(cache_bytes // self._block)
         found = Correction(scale=tokens / (self._layout.tokens(blocks, context) or tokens))
-        size = (blocks + 0.5) * self._block
         if self._fixed_blocks is not None:
             return found
+        size = (blocks + 0.5) * self._block
         if not self._gpus:
             return replace(found, cpu_cache=size)
         return replace(found, measured=self._gpus[0], offset=size - self._gpus[0].room)
@@ -204,13 +195,15 @@ class Fit:
         return (blocks - 1) * self._scale >= self._layout.request_blocks(context)
 
     def _failures(self, blocks: int, context: int) -> Iterator[tuple[bool, str]]:
-        """Each way in which the launch is expected to fail, and whether that is sure."""
+        """Yield each way in which the launch is expected to fail, with whether that is sure."""
         args = self._args
         if self._gpus:
             yield from self._memory_failures(min(self._gpus, key=lambda gpu: gpu.room))
         if not self._holds(blocks, context):
             # Releases differ in the tokens in flight that they reserve beside a window.
-            least = CacheLayout(self._shape, replace(args, batches_in_flight=1))
+            lenient = copy.copy(args)
+            lenient.batches_in_flight = 1
+            least = CacheLayout(self._shape, lenient)
             best = self._blocks(lambda gpu: gpu.best_room) * max(1.0, self._scale)
             bounded = bool(self._gpus) or self._fixed_blocks is not None
             need = self._layout.request_blocks(context) * self._block / self._scale
@@ -260,13 +253,5 @@ class Fit:
                 "The margin is thin, and a first launch has less cache because it compiles. "
                 f"max-model-len {self.longest_context(cautious=True)} is safe."
             )
-        if (quantization := plan.args.quantization) and quantization.doubt > 0.1:
+        if (quantization := plan.args.quantization) and quantization.doubt >= CONTAINER_DOUBT:
             yield f"The config does not describe its {quantization.method} weights; 8 bits assumed."
-
-
-_CLOSE = " This is within the estimate's error, so a launch may still work."
-
-
-def _overhead_bytes(memory: Memory) -> float:
-    used = memory.overhead
-    return used.activations + used.libraries + used.cuda_graphs + memory.stage.lora

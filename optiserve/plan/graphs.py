@@ -5,10 +5,10 @@ from optiserve.gpus.catalogue import Card
 from optiserve.plan.engine_args import EngineArgs
 
 LARGEST_GRAPH = 512
-"""Tokens in the largest graph, unless twice `max-num-seqs` is less."""
 LARGEST_BLACKWELL_GRAPH = 1024
+"""The tokens in the largest graph, unless twice `max-num-seqs` is less."""
 LARGEST_BLACKWELL_PREFILL = 8192
-"""Once prompts have graphs of their own, `max-num-seqs` no longer limits them."""
+"""The same where prompts have graphs of their own, which `max-num-seqs` does not limit."""
 
 _BLACKWELL_PREFILL_STEPS = {4: 2, 64: 8, 128: 16, 256: 32, 512: 64, 1024: 128, 7424: 256}
 """The gap between one captured number of tokens and the next, below each bound."""
@@ -19,7 +19,7 @@ _FINE_SIZES = range(1, 33)
 
 
 def largest_graph(args: EngineArgs, card: Card) -> int:
-    """The most tokens in a step that is replayed from a graph."""
+    """Return the most tokens in a step that is replayed from a graph."""
     if not args.cuda_graphs:
         return 0
     if _has_prefill_graphs(args, card):
@@ -30,7 +30,7 @@ def largest_graph(args: EngineArgs, card: Card) -> int:
 
 
 def captured_graphs(args: EngineArgs, card: Card) -> int:
-    """Piecewise graphs for every captured batch size, and whole ones for pure decoding."""
+    """Count the piecewise graphs, one for each batch size, and the whole ones for decoding."""
     if not (largest := largest_graph(args, card)):
         return 0
     fine = _FINE_SIZES if args.performance_mode == "interactivity" else ()
@@ -44,7 +44,7 @@ def captured_graphs(args: EngineArgs, card: Card) -> int:
 
 
 def _is_blackwell(card: Card) -> bool:
-    """The data-centre cards only: the RTX ones have another compute capability."""
+    """Return True for data-centre Blackwell. The RTX cards have another compute capability."""
     return int(card.capability) == 10
 
 
@@ -53,7 +53,7 @@ def _has_prefill_graphs(args: EngineArgs, card: Card) -> bool:
 
 
 def _grid(limit: int, steps: dict[int, int]) -> set[int]:
-    """Sizes from 1 to `limit`. Past the last bound of `steps`, the gap doubles once more."""
+    """Return the sizes from 1 to `limit`. Past the last bound, the gap doubles once more."""
     sizes, size, widest = {limit}, 1, 2 * max(steps.values())
     while size < limit:
         sizes.add(size)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from optiserve.gpus.catalogue import Card, card_of
+from optiserve.config.study import EngineChoice
+from optiserve.gpus.catalogue import Card, card_of, find_card
 from optiserve.records.machine import Gpu, Machine, is_cpu_build
 
 _IDLE_GIB = 0.1
@@ -12,20 +13,20 @@ _IDLE_GIB = 0.1
 
 @dataclass(frozen=True)
 class Hardware:
-    """Like GPUs on one node, or with no card the CPU."""
+    """Some GPUs of one kind on one node or, with no card, the CPU."""
 
     card: Card | None
     count: int | None = None
-    """None: as many as the settings ask for."""
+    """With None, there are as many as the settings ask for."""
     used_gib: float = 0.0
-    """Held by other processes on the fullest GPU."""
+    """What other processes hold on the fullest GPU."""
     physical_cores: int | None = None
     known: bool = True
-    """False when there is no driver to ask. Only rules that hold on any hardware then apply."""
+    """This is False with no driver to ask. Only rules that hold on any hardware then apply."""
 
     @classmethod
     def of(cls, gpus: Sequence[Gpu], physical_cores: int | None = None) -> "Hardware":
-        """Real devices, judged by the one with the least free memory."""
+        """Describe real devices by the one with the least free memory."""
         if not gpus:
             return cls(None, physical_cores=physical_cores, known=False)
         fullest = min(gpus, key=lambda gpu: gpu.memory_free_gib)
@@ -38,6 +39,14 @@ class Hardware:
         if is_cpu_build(machine.versions.get("vllm")):
             return cls(None, physical_cores=machine.physical_cores)
         return cls.of(machine.gpus, machine.physical_cores)
+
+    @classmethod
+    def simulated(cls, engine: EngineChoice) -> "Hardware":
+        return cls(find_card(engine.gpu or ""), engine.count)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.known and self.card is None
 
     def __str__(self) -> str:
         if self.card is None:

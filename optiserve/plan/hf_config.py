@@ -20,7 +20,6 @@ _OTHER_NAMES = {
     ),
     "sliding_window_pattern": ("_sliding_window_pattern",),
     "layer_types": ("layers_block_type",),
-    "dtype": ("torch_dtype",),
     "rope_scaling": ("rope_parameters",),
     "mamba_d_state": ("ssm_state_size", "state_size"),
     "mamba_d_conv": ("conv_kernel",),
@@ -45,12 +44,12 @@ class HfConfig:
         return self._defaults.get(key, default)
 
     def of_layer(self, index: int) -> "HfConfig":
-        """With the values that one layer overrides."""
+        """Return this config with the values that one layer overrides."""
         overrides = {int(key): own for key, own in self.get("per_layer_config", {}).items()}
         return HfConfig({**self._values, **overrides.get(index, {})}, self._defaults)
 
     def count(self, key: str, default: int | None = None) -> int:
-        """A whole number. With no default it must be there and positive."""
+        """Return a whole number. With no default, it must be present and positive."""
         value = self.get(key, default)
         if value is None:
             raise UnknownModel(f"its config.json does not give {key}")

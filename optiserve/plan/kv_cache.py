@@ -9,6 +9,9 @@ from optiserve.flags import versions
 from optiserve.plan.engine_args import EngineArgs
 from optiserve.plan.shape import Attention, Layer, ModelShape, State
 
+_PADDING_LIMIT = 1.5
+"""vLLM pads the rarest kind of layer up to the commonest if their counts are within this ratio."""
+
 
 @dataclass(frozen=True)
 class _Groups:
@@ -31,13 +34,13 @@ class CacheLayout:
         kinds = Counter(self._managed(layer.cache) for layer in shape.layers if layer.cache)
         self._layers = kinds.total()
         self._pooled_bytes: float | None = None
-        self.block_tokens = self._block_tokens(list(kinds))
+        self._block = self._block_tokens(list(kinds))
         windows = {(c.kind, c.window) if isinstance(c, Attention) else c for c in kinds}
         if len(windows) == 1:
-            self._groups = [_Groups(next(iter(kinds)), 1, self.block_tokens)]
+            self._groups = [_Groups(next(iter(kinds)), 1, self._block)]
             return
         fewest, most = min(kinds.values()), max(kinds.values())
-        size = most if most < 1.5 * fewest else fewest
+        size = most if most < _PADDING_LIMIT * fewest else fewest
         page = max(self._page_bytes(cache) for cache in kinds)
         self._pooled_bytes = size * page
         self._groups = [
@@ -46,22 +49,22 @@ class CacheLayout:
         ]
 
     def block_bytes(self, layers: Sequence[Layer]) -> float:
-        """The size of one block on a GPU that holds `layers`."""
+        """Return the size of one block on a GPU that holds `layers`."""
         caches = [layer.cache for layer in layers if layer.cache]
         if self._pooled_bytes is None:
             return sum(self._page_bytes(cache) for cache in caches)
         return self._pooled_bytes * len(caches) / self._layers
 
     def request_blocks(self, context: int) -> int:
-        """The most blocks that a request of `context` tokens holds at once."""
+        """Return the most blocks that a request of `context` tokens holds at once."""
         return sum(groups.count * self._blocks_held(groups, context) for groups in self._groups)
 
     def tokens(self, blocks: int, context: int) -> int:
-        """The figure that this version of vLLM logs as its KV cache size."""
+        """Return the figure that this version of vLLM logs as its KV cache size."""
         if self._args.version >= versions.TOKENS_BY_REQUEST:
             return blocks * context // self.request_blocks(context)
         groups = sum(groups.count for groups in self._groups)
-        return blocks // groups * self.block_tokens * self._args.decode_context_parallel
+        return blocks // groups * self._block * self._args.decode_context_parallel
 
     def _managed(self, cache: Attention | State) -> Attention | State:
         if isinstance(cache, Attention) and not self._args.hybrid_cache:
@@ -69,7 +72,7 @@ class CacheLayout:
         return cache
 
     def _block_tokens(self, kinds: list[Attention | State]) -> int:
-        """Beside recurrent layers, a block grows until an attention page can hold a state."""
+        """Return the block size, which grows until an attention page can hold a recurrent state."""
         block = self._args.block_size
         states = [self._state_bytes(cache) for cache in kinds if isinstance(cache, State)]
         tokens = [self._token_bytes(cache) for cache in kinds if isinstance(cache, Attention)]
@@ -79,12 +82,12 @@ class CacheLayout:
 
     def _tokens_in(self, page: float, cache: Attention | State) -> int:
         ratio = page / self._page_bytes(cache)
-        return self.block_tokens * (int(ratio) if ratio.is_integer() else 1)
+        return self._block * (int(ratio) if ratio.is_integer() else 1)
 
     def _page_bytes(self, cache: Attention | State) -> float:
         if isinstance(cache, State):
             return self._state_bytes(cache)
-        return self.block_tokens * self._token_bytes(cache)
+        return self._block * self._token_bytes(cache)
 
     def _token_bytes(self, cache: Attention) -> float:
         args = self._args

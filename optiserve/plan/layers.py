@@ -1,5 +1,6 @@
 """The decoder blocks that a config describes: each one's token mixer and feed-forward part."""
 
+import re
 from dataclasses import replace
 
 from optiserve.plan.families import FAMILIES
@@ -7,18 +8,12 @@ from optiserve.plan.hf_config import HfConfig
 from optiserve.plan.shape import Attention, Layer, State, UnknownModel
 
 _NEMOTRON_BLOCKS = {"M": "mamba", "*": "full_attention", "-": "mlp", "E": "moe"}
-_ATTENTION_KINDS = (
-    "attention",
-    "chunked_attention",
-    "full_attention",
-    "indexed_attention",
-    "sliding_attention",
-)
 _MOST_LAYERS = 2000
+"""A config with more layers than this is taken to be damaged."""
 
 
 def read_layers(config: HfConfig, family: str) -> tuple[Layer, ...]:
-    """Every block in order. Raises `UnknownModel` for a kind of block that it cannot size."""
+    """Return every block in order. Raises `UnknownModel` for a kind that cannot be sized."""
     kinds = enumerate(_kinds(config, family))
     return tuple(_layer(config.of_layer(index), family, index, kind) for index, kind in kinds)
 
@@ -36,7 +31,7 @@ def kv_heads(config: HfConfig) -> int:
     return config.count("num_key_value_heads", 0) or config.count("num_attention_heads", 0) or 1
 
 
-def mlp_width(config: HfConfig) -> int:
+def _mlp_width(config: HfConfig) -> int:
     usual = config.count("intermediate_size", 4 * config.count("hidden_size"))
     return config.count("intermediate_size_mlp", usual)
 
@@ -58,7 +53,7 @@ def _kinds(config: HfConfig, family: str) -> list[str]:
 
 
 def _kind(config: HfConfig, family: str, index: int) -> str:
-    """The kind of one layer, in configs that give a rule in place of a list."""
+    """Return the kind of one layer, for configs that give a rule in place of a list."""
     if "mamba" in family:
         return "mamba"
     if family == "bamba":
@@ -109,7 +104,7 @@ def _mixer(config: HfConfig, kind: str) -> Layer:
         return _gated_delta_net(config)
     if kind in ("mamba", "linear_attention"):
         return _mamba2(config) if config.get("mamba_n_heads") else _mamba1(config)
-    if kind not in _ATTENTION_KINDS:
+    if not re.fullmatch("((chunked|full|indexed|sliding)_)?attention", kind):
         raise UnknownModel(f"it has layers of the kind {kind!r}")
     return _latent_attention(config) if config.get("kv_lora_rank") else _attention(config, kind)
 
@@ -147,10 +142,8 @@ def _latent_attention(config: HfConfig) -> Layer:
 
 
 def _gated_delta_net(config: HfConfig) -> Layer:
-    key_size, value_heads = (
-        config.count("linear_key_head_dim"),
-        config.count("linear_num_value_heads"),
-    )
+    key_size = config.count("linear_key_head_dim")
+    value_heads = config.count("linear_num_value_heads")
     values = value_heads * config.count("linear_value_head_dim")
     mixed = 2 * config.count("linear_num_key_heads") * key_size + values
     state = State(
@@ -204,10 +197,10 @@ def _with_feed_forward(layer: Layer, config: HfConfig, family: str, sparse: bool
     matrices = 3 if FAMILIES[family].gated else 2
     shared = config.count("shared_expert_intermediate_size", 0)
     if not sparse:
-        width = shared if family == "granitemoehybrid" and shared else mlp_width(config)
+        width = shared if family == "granitemoehybrid" and shared else _mlp_width(config)
         return replace(layer, mlp=matrices * hidden * width)
     experts, width = config.count("num_experts"), expert_width(config)
-    always_on = {"llama4_text": width, "gemma4_text": mlp_width(config)}
+    always_on = {"llama4_text": width, "gemma4_text": _mlp_width(config)}
     shared = shared or always_on.get(family, config.count("n_shared_experts", 0) * width)
     return replace(
         layer,

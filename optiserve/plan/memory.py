@@ -3,68 +3,129 @@
 from dataclasses import dataclass
 
 from optiserve.flags import versions
-from optiserve.gpus.catalogue import Card
-from optiserve.plan.engine_args import GIB, EngineArgs
-from optiserve.plan.overhead import CUDA_CONTEXT, Overhead
+from optiserve.gpus.catalogue import GIB, Card
+from optiserve.plan import weights
+from optiserve.plan.engine_args import EngineArgs
+from optiserve.plan.graphs import captured_graphs
 from optiserve.plan.shape import ModelShape
 from optiserve.plan.weights import Stage
 
-_OVERHEAD_DOUBT = 0.75
-"""The share of the estimated overhead that a release or a kernel might do without."""
+# `benchmarks/memory_fit.py` fits these six to start-up logs.
+LIBRARY_GIB, NVLINK_GIB = 0.25, 1.85
+"""The memory outside PyTorch, such as cuBLAS, and what collectives over NVLink add to it."""
+LOGIT_BYTES, SORTED_LOGIT_BYTES = 14.9, 38.4
+"""The sampler's peak for each logit, and the same in releases that sorted the vocabulary."""
+GRAPH_KIB, RUNNER_V2_GRAPH_KIB = 270.0, 146.0
+"""The size of one layer in one CUDA graph, under each of the two model runners."""
+
+CUDA_CONTEXT = 0.5 * GIB
+"""This is taken before vLLM looks at free memory, so it lies outside the memory fraction."""
+_PCIE_BUFFERS = 0.35 * GIB
+"""What collectives take in place of `NVLINK_GIB` on a card without NVLink."""
+_RUNNER_V2_LOGIT_BYTES = 4
+"""The second model runner holds only the 16-bit logits and one copy of them."""
+_PATCH_ELEMENTS, _PATCHES_PER_TOKEN, _MOST_PATCHES = 13_000, 16, 65_536
+"""A SigLIP-sized encoder's peak for each image patch, and how many patches are profiled."""
+_LEAST_RESERVE, _RESERVED_SHARE = GIB, 0.75
+"""The extensible cache leaves free this much, or this share of the activation peak if more."""
+_OVERHEAD_DOUBT, _HEADER_DOUBT, _CONFIG_DOUBT = 0.75, 0.01, 0.03
+"""The shares by which the overhead, and weights sized from headers or a config, may be smaller."""
 
 
 @dataclass(frozen=True)
 class Memory:
-    """One GPU of one pipeline stage, in bytes."""
+    """The memory of one GPU of one pipeline stage, in bytes."""
 
     stage: Stage
-    overhead: Overhead
+    activations: float
+    libraries: float
+    cuda_graphs: float
     total: float
     tenants: float
-    """Held by other processes."""
+    """What other processes hold."""
     room: float
     """The most that the cache can be given. It is negative if the rest does not fit."""
     cold_room: float
-    """The same in a launch that has to compile."""
+    """The room in a launch that has to compile, as the first with any new setting does."""
     best_room: float
-    """The same if every doubt falls in its favour and the other tenants leave."""
+    """The room if every doubt falls in the cache's favour and the other processes leave."""
+
+    @property
+    def overhead(self) -> float:
+        """All that the server holds besides weights and cache."""
+        return self.activations + self.libraries + self.cuda_graphs + self.stage.lora
 
 
-def account(
-    shape: ModelShape, args: EngineArgs, stage: Stage, used: Overhead, card: Card, tenants: float
+def divide_memory(
+    shape: ModelShape, args: EngineArgs, stage: Stage, card: Card, tenants: float
 ) -> Memory:
-    """Share out the memory of one GPU as this version of vLLM does."""
-    total = card.memory_gib * GIB
-    weights = stage.weights + stage.lora
-    fixed = args.kv_cache_bytes or args.blocks_override
-    graphs = used.cuda_graphs if fixed or args.version >= versions.GRAPHS_COUNTED else 0
+    """Share out the memory of one GPU as this version of vLLM does after its profiling run."""
+    total, loaded = card.memory_gib * GIB, stage.weights + stage.lora
+    warm, cold = _activation_peaks(shape, args, stage)
+    libraries = LIBRARY_GIB * GIB
+    if (args.expert_ranks if shape.experts else args.tensor_parallel) > 1:
+        libraries += NVLINK_GIB * GIB if card.nvlink else _PCIE_BUFFERS
+    per_graph = RUNNER_V2_GRAPH_KIB if args.runner_v2 else GRAPH_KIB
+    graphs = len(stage.layers) * captured_graphs(args, card) * per_graph * 1024
+    counted_graphs = graphs if args.fixed_cache or args.version >= versions.GRAPHS_COUNTED else 0
 
     def room(activations: float, tenants: float) -> float:
         free = total - tenants - CUDA_CONTEXT
-        limit = free if fixed else total * args.memory_fraction
+        limit = free if args.fixed_cache else total * args.memory_fraction
         if args.extensible_cache:
-            limit = min(limit, free - max(GIB, 0.75 * activations))
-        return limit - weights - used.libraries - graphs - activations
+            limit = min(limit, free - max(_LEAST_RESERVE, _RESERVED_SHARE * activations))
+        return limit - loaded - libraries - counted_graphs - activations
 
-    unsure = weights * _weight_doubt(shape, args) + stage.lora / 2
-    unsure += _OVERHEAD_DOUBT * (used.activations + used.libraries + graphs)
-    if fixed or args.extensible_cache:
+    unsure = loaded * _weight_doubt(shape, args) + stage.lora / 2
+    unsure += _OVERHEAD_DOUBT * (warm + libraries + counted_graphs)
+    if args.fixed_cache or args.extensible_cache:
         unsure += CUDA_CONTEXT / 2
-    return Memory(
-        stage=stage,
-        overhead=used,
-        total=total,
-        tenants=tenants,
-        room=room(used.activations, tenants),
-        cold_room=room(used.cold_activations, tenants),
-        best_room=room(used.activations, 0) + unsure,
-    )
+    rooms = room(warm, tenants), room(cold, tenants), room(warm, 0) + unsure
+    return Memory(stage, warm, libraries, graphs, total, tenants, *rooms)
 
 
 def _weight_doubt(shape: ModelShape, args: EngineArgs) -> float:
-    """The share by which the loaded weights may be smaller than estimated."""
+    """Return the share by which the loaded weights may be smaller than estimated."""
     doubt = args.quantization.doubt if args.quantization else 0
     if shape.checkpoint_scale is not None:
-        return doubt + 0.01
+        return doubt + _HEADER_DOUBT
     encoders = shape.encoder_parameters / shape.parameters if args.encoders else 0
-    return doubt + 0.03 + encoders / 4
+    return doubt + _CONFIG_DOUBT + encoders / 4
+
+
+def _activation_peaks(shape: ModelShape, args: EngineArgs, stage: Stage) -> tuple[float, float]:
+    """Return the peak with a warm compile cache, and the peak of a launch that has to compile."""
+    tokens = args.max_num_batched_tokens
+    hidden_states = tokens * shape.hidden_size * args.dtype_bytes
+    # Pipeline stages keep a buffer for hidden states and residuals; encoders one for their output.
+    held: float = 2 * hidden_states * ((args.pipeline_parallel > 1) + args.encoders)
+    held += _expert_workspace(shape, args)
+    # A step is widest at a dense block's gate and up projections and their product.
+    width = max(layer.mlp for layer in shape.layers) / shape.hidden_size / 3
+    patches = min(_PATCHES_PER_TOKEN * tokens, _MOST_PATCHES)
+    peak = max(
+        tokens * 3 * width / args.tensor_parallel * args.dtype_bytes + 4 * hidden_states,
+        _sampler_peak(shape, args) + hidden_states if stage.last else 0,
+        patches * _PATCH_ELEMENTS * args.dtype_bytes if stage.first and args.encoders else 0,
+    )
+    # The compiler tunes its kernels on made-up inputs, of which the embedding table is one.
+    table = shape.embedding_parameters * args.dtype_bytes / args.tensor_parallel
+    cold = table + 2 * hidden_states if args.compiled and stage.first and not args.encoders else 0
+    return held + peak, held + max(peak, cold)
+
+
+def _sampler_peak(shape: ModelShape, args: EngineArgs) -> float:
+    if args.version < versions.LEAN_SAMPLER:
+        per_logit = SORTED_LOGIT_BYTES
+    else:
+        per_logit = _RUNNER_V2_LOGIT_BYTES if args.runner_v2 else LOGIT_BYTES
+    return args.max_num_seqs * shape.vocabulary * (per_logit + args.dtype_bytes - 2)
+
+
+def _expert_workspace(shape: ModelShape, args: EngineArgs) -> float:
+    """Return the size of the two buffers that fused experts keep. MXFP4 kernels keep none."""
+    if not shape.experts or weights.is_mxfp4(args):
+        return 0
+    width, hidden = weights.expert_width(shape, args), shape.hidden_size
+    routed = args.max_num_batched_tokens * args.data_parallel * shape.experts_per_token
+    return routed * (max(2 * width, hidden) + max(width, hidden)) * args.dtype_bytes

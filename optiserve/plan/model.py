@@ -22,7 +22,7 @@ _NEVER_LOADED = re.compile(r"(^|\.)mtp\.|\.attn\.(masked_)?bias$|inv_freq")
 def read_model(
     model: str, settings: Settings | None = None, *, simulated: bool = False
 ) -> ModelShape:
-    """The shape of a folder's or a Hub id's model, under `revision` and `hf-overrides`.
+    """Return the shape of a folder's or a Hub id's model, under `revision` and `hf-overrides`.
 
     It tries a folder, the local Hugging Face cache, the Hub, and last a few built-in models,
     which a simulation takes before the Hub. Raises `UnknownModel` for an architecture that it
@@ -81,7 +81,7 @@ def _sized_by_headers(shape: ModelShape, tensors: tuple[Tensor, ...]) -> ModelSh
     if not language:
         return shape
     if shape.quantization is None and _mostly_8_bit(tensors):
-        shape = replace(shape, quantization=quantization.from_flag("fp8", None))
+        shape = replace(shape, quantization=quantization.from_flag("fp8"))
     return replace(
         shape,
         checkpoint_scale=language / stored_bytes(shape),
@@ -90,7 +90,7 @@ def _sized_by_headers(shape: ModelShape, tensors: tuple[Tensor, ...]) -> ModelSh
 
 
 def _is_loaded(name: str, shape: ModelShape) -> bool:
-    """False for draft layers, stale buffers and the stored copy of a tied output head."""
+    """Return False for draft layers, stale buffers and the stored copy of a tied output head."""
     layer = re.search(r"layers\.(\d+)\.", name)
     return not (
         _NEVER_LOADED.search(name)
@@ -100,7 +100,7 @@ def _is_loaded(name: str, shape: ModelShape) -> bool:
 
 
 def _loaded_bytes(tensor: Tensor) -> float:
-    """Its size in a 16-bit server, which casts floats and keeps quantized tensors as they are."""
+    """Return a tensor's size in a 16-bit server, which casts floats but not quantized types."""
     if tensor.dtype in ("F64", "F32", "F16", "BF16"):
         return 2 * tensor.elements
     bits = re.search(r"\d+", tensor.dtype)

@@ -9,7 +9,7 @@ from optiserve.config.study import StudyConfig
 from optiserve.flags import versions
 from optiserve.flags.help import FlagHelp
 from optiserve.flags.parallelism import PARALLEL_SIZES
-from optiserve.plan.engine_args import switch, whole
+from optiserve.plan.engine_args import SMALL_CARD_LIMITS, switch, whole
 from optiserve.plan.planner import Planner
 from optiserve.plan.resolve import TEXT_ONLY, resolve_settings
 from optiserve.records.candidate import FlagValue
@@ -22,23 +22,27 @@ _NGRAM: FlagValue = {
     "prompt_lookup_min": 2,
     "prompt_lookup_max": 5,
 }
-_LARGEST_BUDGET = 32_768
+_FEWEST_SEQS, _FEWEST_CPU_SEQS, _MOST_SEQS = 32, 4, 512
+"""The range of `max-num-seqs` to try. On a GPU, a larger default widens it."""
+_SMALLEST_BUDGET, _SMALLEST_CPU_BUDGET, _LARGEST_BUDGET = 512, 64, 32_768
+"""The range of `max-num-batched-tokens`, which also stops at four times a GPU's default."""
+_HIGH_FRACTION = 0.95
+"""The `gpu-memory-utilization` that is tried beside the default."""
 _TENSOR = "tensor-parallel-size"
 
 
 def propose_space(
     config: StudyConfig, planner: Planner | None, gpus: int, flags: FlagHelp | None = None
 ) -> dict[str, Dimension]:
-    """Settings worth tuning for trials of at most `gpus` GPUs, each with its reason.
+    """Return the settings worth tuning on at most `gpus` GPUs, each with its reason.
 
     It leaves out what the user fixed or tunes already, and what the vLLM behind `flags` lacks.
     With no planner it proposes only what needs no knowledge of model or card.
     """
-    workloads = [run.workload for run in config.benchmark.runs if run.workload]
-    proposed = [*_batch_limits(config, planner, workloads), *_traffic(config, planner, workloads)]
+    proposed = [*_batch_limits(config, planner), *_traffic(config, planner)]
     if planner and planner.hardware.card:
         layout = dict(_layout(config, planner, gpus))
-        proposed += [*layout.items(), *_rescue(config, planner, layout), *_memory(config, planner)]
+        proposed += [*layout.items(), *_to_fit(config, planner, layout), *_memory(config, planner)]
         proposed += _lossy(config, planner) if config.quality.allow_lossy else ()
     taken = {flag.partition(".")[0] for flag in (*config.server, *config.tune)}
     return {
@@ -49,41 +53,45 @@ def propose_space(
 
 
 def fewest_gpus(config: StudyConfig, planner: Planner | None, available: int) -> int:
-    """The smallest worker on which a proposed space has trials that start; 1 if unknown."""
-    sizes = _doublings(1, available) if planner else []
-    return next((n for n in sizes if planner and _starts(config, planner, {_TENSOR: n})), 1)
+    """Return the fewest GPUs on which a proposed space has trials that start, or 1 if unknown."""
+    sizes = _doublings(1, available)
+    return next((size for size in sizes if planner and _starts(config, planner, size)), 1)
+
+
+def _workloads(config: StudyConfig) -> list[Workload]:
+    return [run.workload for run in config.benchmark.runs if run.workload]
 
 
 def _doublings(low: int, high: int) -> list[int]:
     return [2**power for power in range(24) if low <= 2**power <= high]
 
 
-def _batch_limits(
-    config: StudyConfig, planner: Planner | None, workloads: list[Workload]
-) -> Proposed:
+def _batch_limits(config: StudyConfig, planner: Planner | None) -> Proposed:
     server = config.server
-    seqs, budget = whole(server, "max-num-seqs") or 256, 2048
+    fixed_seqs = whole(server, "max-num-seqs")
+    seqs, budget = fixed_seqs or SMALL_CARD_LIMITS[0], SMALL_CARD_LIMITS[1]
     fitted = server.get("max-model-len") in (-1, "auto")
     context = 0 if fitted else whole(server, "max-model-len")
     if planner and planner.hardware.known:
         args = planner.args(server, config.env)
         seqs, budget, context = args.max_num_seqs, args.max_num_batched_tokens, args.max_model_len
-    on_cpu = planner is not None and planner.hardware.known and planner.hardware.card is None
+    on_cpu = planner is not None and planner.hardware.is_cpu
 
-    streams = [workload.concurrency or 0 for workload in workloads]
+    streams = [workload.concurrency or 0 for workload in _workloads(config)]
     if streams and all(streams):
         # Every limit at or above the number of streams admits them all.
         most = max(streams)
         limits = {max(1, most // 4), max(1, most // 2), most, max(most, seqs)}
         why = f"a limit under the {most} streams steadies tokens but makes requests queue"
     else:
-        limits = {seqs, *_doublings(4 if on_cpu else 32, seqs if on_cpu else max(seqs, 512))}
+        span = (_FEWEST_CPU_SEQS, seqs) if on_cpu else (_FEWEST_SEQS, max(seqs, _MOST_SEQS))
+        limits = {seqs, *_doublings(*span)}
         why = "a lower limit steadies tokens and saves memory, a higher one shortens the queue"
     ceiling = whole(server, "max-num-batched-tokens") or max(limits)
     fitting = [limit for limit in limits if limit <= ceiling] or [ceiling]
     yield "max-num-seqs", Dimension(values=tuple(fitting), log=True, reason=why)
 
-    lowest = max(64 if on_cpu else 512, whole(server, "max-num-seqs") or 0)
+    lowest = max(_SMALLEST_CPU_BUDGET if on_cpu else _SMALLEST_BUDGET, fixed_seqs or 0)
     if not switch(server, "chunked-prefill", True):
         lowest = max(lowest, context or budget)
     highest = budget if on_cpu else min(4 * budget, _LARGEST_BUDGET)
@@ -92,7 +100,8 @@ def _batch_limits(
     yield "max-num-batched-tokens", Dimension(values=tuple(budgets), log=True, reason=why)
 
 
-def _traffic(config: StudyConfig, planner: Planner | None, workloads: list[Workload]) -> Proposed:
+def _traffic(config: StudyConfig, planner: Planner | None) -> Proposed:
+    workloads = _workloads(config)
     real_text = bool(workloads) and all(workload.dataset for workload in workloads)
     if any(workload.shared_prefix_tokens or workload.dataset for workload in workloads):
         why = "prompts may share a prefix; this shows what reusing it is worth"
@@ -109,7 +118,7 @@ def _traffic(config: StudyConfig, planner: Planner | None, workloads: list[Workl
 def _layout(config: StudyConfig, planner: Planner, gpus: int) -> Proposed:
     if any(size in config.server or size in config.tune for size in PARALLEL_SIZES):
         return
-    sizes = [size for size in _doublings(1, gpus) if _starts(config, planner, {_TENSOR: size})]
+    sizes = [size for size in _doublings(1, gpus) if _starts(config, planner, size)]
     if not sizes or gpus == 1:
         return
     why = "more GPUs a replica bring cache and speed, at the price of all-reduces"
@@ -129,19 +138,17 @@ def _layout(config: StudyConfig, planner: Planner, gpus: int) -> Proposed:
         yield "data-parallel-size", Dimension(values=tuple(copies), when=when, reason=why)
 
 
-def _starts(config: StudyConfig, planner: Planner, layout: dict[str, FlagValue]) -> bool:
-    """Whether a layout fits, if need be with a shorter context."""
-    settings = {**config.server, **layout}
+def _starts(config: StudyConfig, planner: Planner, tensor_parallel: int) -> bool:
+    """Return whether the model starts on this many GPUs, if need be with a shorter context."""
+    settings = {**config.server, _TENSOR: tensor_parallel}
     found = resolve_settings(planner, settings, config.env)
     settings |= {each.flag: each.value for each in found if each.flag != TEXT_ONLY}
-    workloads = [run.workload for run in config.benchmark.runs if run.workload]
-    return planner.fit(settings, config.env).fits is not False and not planner.refusal(
-        settings, config.env, workloads
-    )
+    fits = planner.fit(settings, config.env).fits
+    return fits is not False and not planner.refusal(settings, config.env, _workloads(config))
 
 
-def _rescue(config: StudyConfig, planner: Planner, layout: dict[str, Dimension]) -> Proposed:
-    """If the defaults may not start, every trial takes the values under which they do."""
+def _to_fit(config: StudyConfig, planner: Planner, layout: dict[str, Dimension]) -> Proposed:
+    """Fix for every trial the values that let it start, where the defaults may not."""
     settings = dict(config.server)
     if _TENSOR in layout:
         settings[_TENSOR] = layout[_TENSOR].value(0)
@@ -153,10 +160,10 @@ def _rescue(config: StudyConfig, planner: Planner, layout: dict[str, Dimension])
 def _memory(config: StudyConfig, planner: Planner) -> Proposed:
     args = planner.args(config.server, config.env)
     # The extensible cache already takes all that is free, so a lower fraction only costs cache.
-    sized = args.extensible_cache or args.kv_cache_bytes or args.blocks_override
-    if not sized and not planner.hardware.used_gib:
+    if not (args.extensible_cache or args.fixed_cache or planner.hardware.used_gib):
         why = "the cheapest extra cache, until too little is left for peaks"
-        yield "gpu-memory-utilization", Dimension(values=(args.memory_fraction, 0.95), reason=why)
+        fractions = args.memory_fraction, _HIGH_FRACTION
+        yield "gpu-memory-utilization", Dimension(values=fractions, reason=why)
     if args.cuda_graphs and planner.version >= versions.LEAN_SAMPLER:
         why = "finer CUDA graphs help small batches (throughput only doubles the two limits)"
         yield "performance-mode", Dimension(values=("balanced", "interactivity"), reason=why)
@@ -167,7 +174,7 @@ def _lossy(config: StudyConfig, planner: Planner) -> Proposed:
     if card and card.capability >= 8 and args.kv_bytes != 1 and planner.shape.attention_layers:
         why = "lossy: an 8-bit cache holds twice the tokens"
         yield "kv-cache-dtype", Dimension(values=("auto", "fp8"), reason=why)
-    if card and card.flops_fp8 and args.quantization is None:
+    if card and "fp8" in card.rates and args.quantization is None:
         method = "fp8_per_tensor" if planner.version >= versions.NAMED_FP8 else "fp8"
         why = "lossy: 8-bit weights halve what each step reads, and leave more cache"
         yield "quantization", Dimension(values=(None, method), reason=why)

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 Part = Literal["attention", "mlp", "experts"]
 _EVERY_PART: frozenset[Part] = frozenset({"attention", "mlp", "experts"})
+_NAME_DOUBT, CONTAINER_DOUBT = 0.03, 0.5
+"""The `doubt` of a name that states a format, and of one that may hold 4 bits or 8."""
 
 
 @dataclass(frozen=True)
@@ -16,23 +18,24 @@ class Quantization:
 
     method: str
     bits: float | None
-    """Per weight, with its share of scales and zero points. None: a format we cannot size."""
+    """The bits of a weight with its share of scales and zero points, or None if unknown."""
     compute: str = "16bit"
     """The precision of its matrix products on a card that has it: see `Card.flops`."""
     parts: frozenset[Part] = _EVERY_PART
     fp8_cache: bool = False
-    """The checkpoint asks for an FP8 KV cache, which `kv-cache-dtype: auto` follows."""
+    """Whether the checkpoint asks for an FP8 KV cache, which `kv-cache-dtype: auto` follows."""
     doubt: float = 0.0
     """The share by which the weights may be smaller, when the format is known only by a name."""
 
 
 def _grouped(bits: int, group: int | None, zero_points: bool) -> float:
-    """Integer weights share a 16-bit scale, and perhaps a zero point, within a group."""
+    """Return the bits of an integer weight whose group shares a 16-bit scale and zero point."""
     return bits + ((16 + bits * zero_points) / group if group and group > 0 else 0)
 
 
 _FP8 = Quantization("fp8", 8, "fp8")
 _INT8 = Quantization("int8", 8, "int8")
+_INT8_WEIGHTS = Quantization("int8", 8)
 _INT4 = Quantization("int4", _grouped(4, 128, zero_points=False))
 _AWQ = Quantization("awq", _grouped(4, 128, zero_points=True))
 _NVFP4 = Quantization("nvfp4", 4 + 8 / 16, "fp4")
@@ -40,15 +43,15 @@ _MXFP4 = Quantization("mxfp4", 4 + 8 / 32, "fp4", frozenset({"experts"}))
 
 # The first word found in a method's or a model's name decides.
 _BY_WORD = {
-    "experts_int8": replace(_INT8, compute="16bit", parts=frozenset({"experts"})),
-    "weight_only": replace(_INT8, compute="16bit"),
+    "experts_int8": replace(_INT8_WEIGHTS, parts=frozenset({"experts"})),
+    "weight_only": _INT8_WEIGHTS,
     "mxfp4": _MXFP4,
     "mxfp8": replace(_FP8, bits=8 + 8 / 32),
     "nvfp4": _NVFP4,
     "fp4": _NVFP4,
     "w4a16": _INT4,
     "w4a8": _INT4,
-    "w8a16": replace(_INT8, compute="16bit"),
+    "w8a16": _INT8_WEIGHTS,
     "fp8": _FP8,
     "w8a8": _INT8,
     "int8": _INT8,
@@ -62,28 +65,26 @@ _BY_WORD = {
 
 
 def from_name(name: str) -> Quantization | None:
-    """The format that a name such as `Llama-3.1-8B-quantized.w4a16` announces, if any."""
+    """Return the format that a name such as `Llama-3.1-8B-quantized.w4a16` announces, if any."""
     text = re.sub(r"kv[-_.]?(cache[-_.]?)?fp8", "", name.lower())
     for word, known in _BY_WORD.items():
         if re.search(rf"(?<![a-z0-9]){word}(?![0-9])", text):
-            return replace(known, doubt=0.03)
+            return replace(known, doubt=_NAME_DOUBT)
     return None
 
 
-def from_flag(method: str, checkpoint: Quantization | None) -> Quantization:
-    """The format under `--quantization`. For a quantized checkpoint the flag only picks kernels."""
-    if checkpoint is not None:
-        return checkpoint
+def from_flag(method: str) -> Quantization:
+    """Return the format that `--quantization` gives to an unquantized checkpoint."""
     if known := from_name(method):
         return replace(known, method=method)
     # These name a container for several formats, of which the 8-bit ones are the commonest.
     if method in ("compressed-tensors", "modelopt", "quark"):
-        return replace(_FP8, method=method, doubt=0.5)
+        return replace(_FP8, method=method, doubt=CONTAINER_DOUBT)
     return Quantization(method, None)
 
 
 def from_config(config: Mapping[str, Any]) -> Quantization:
-    """The format that a `quantization_config`, or ModelOpt's `hf_quant_config.json`, describes."""
+    """Return the format in a `quantization_config` or in ModelOpt's `hf_quant_config.json`."""
     config = {**config, **(config.get("quantization") or {})}
     method = str(config.get("quant_method") or "modelopt").lower()
     found = _format(method, config)
@@ -133,7 +134,7 @@ _MODULES: dict[Part, tuple[str, ...]] = {
 
 
 def _skips(patterns: list[str], part: Part) -> bool:
-    """Whether a checkpoint leaves `part` alone, judged by a layer that is not the first."""
+    """Return whether a checkpoint leaves `part` unquantized, judged by a layer past the first."""
     names = [
         f"{prefix}model.layers.7.{module}"
         for prefix in ("", "language_model.")

@@ -4,16 +4,18 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from optiserve.flags import versions
-from optiserve.plan.engine_args import GIB
+from optiserve.flags.versions import LEAN_SAMPLER
+from optiserve.gpus.catalogue import GIB
 from optiserve.plan.families import parsers
-from optiserve.plan.overhead import CUDA_CONTEXT
+from optiserve.plan.memory import CUDA_CONTEXT
 from optiserve.plan.planner import Planner
 from optiserve.records.candidate import FlagValue, Settings
 
 TEXT_ONLY = "language-model-only"
 _SHORTEST_USEFUL_CONTEXT = 256
+"""A suggested context is at least this long, and is rounded down to a multiple of it."""
 _HEADROOM_GIB = 0.5
+"""What a suggested memory fraction leaves free on a card that other processes share."""
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,17 @@ class Suggestion:
 
 
 def resolve_settings(
-    planner: Planner, settings: Settings, env: Mapping[str, str] | None = None
+    planner: Planner, settings: Settings, env: Mapping[str, str] = {}
 ) -> list[Suggestion]:
-    """What to add to `settings` where vLLM's default would fail or fall short.
+    """Return what to add to `settings` where vLLM's default would fail or fall short.
 
     It never names a flag that `settings` holds. The suggested context fits whether or not
     `language-model-only` is taken up, unless the model fits only that way.
     """
-    env = env or {}
     given: dict[str, FlagValue] = {k: v for k, v in settings.items() if v is not None}
     found = [s for s in _memory_fraction(planner, given) if s.flag not in given]
     given |= {s.flag: s.value for s in found}
-    if planner.shape.multimodal and TEXT_ONLY not in given and _has_text_only(planner):
+    if planner.shape.multimodal and TEXT_ONLY not in given and planner.version >= LEAN_SAMPLER:
         found.append(_text_only(planner, given))
         if planner.longest_context(given, env) < _SHORTEST_USEFUL_CONTEXT:
             given[TEXT_ONLY] = True
@@ -45,10 +46,6 @@ def resolve_settings(
         found += [s for s in step(planner, given, env) if s.flag not in given]
         given = {s.flag: s.value for s in found if s.flag != TEXT_ONLY} | given
     return found + [s for s in _parsers(planner, given) if s.flag not in given]
-
-
-def _has_text_only(planner: Planner) -> bool:
-    return planner.version >= versions.LEAN_SAMPLER
 
 
 def _memory_fraction(planner: Planner, given: Settings) -> Iterator[Suggestion]:

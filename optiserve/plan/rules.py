@@ -1,7 +1,9 @@
 """What vLLM refuses at start-up whatever the memory. Each reason comes with its remedy."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
+from optiserve.gpus.catalogue import Card
 from optiserve.plan.engine_args import EngineArgs, whole
 from optiserve.plan.hardware import Hardware
 from optiserve.plan.shape import ModelShape
@@ -13,31 +15,24 @@ _NO_FLOAT16 = ("gemma2", "gemma3_text", "glm4")
 
 
 def contradiction(settings: Settings) -> str | None:
-    """Why `settings` cannot start with any model on any hardware, if they cannot."""
+    """Return why `settings` cannot start with any model on any hardware, if they cannot."""
     try:
-        return _budget_rule(
-            whole(settings, "max-num-seqs"), whole(settings, "max-num-batched-tokens")
-        )
+        seqs, budget = whole(settings, "max-num-seqs"), whole(settings, "max-num-batched-tokens")
     except InputError:
         return None
+    return _budget_rule(seqs, budget)
 
 
 def broken_rule(
-    shape: ModelShape,
-    args: EngineArgs,
-    hardware: Hardware,
-    settings: Settings,
-    env: Mapping[str, str],
+    shape: ModelShape, args: EngineArgs, card: Card | None, given: Settings, env: Mapping[str, str]
 ) -> str | None:
-    """The first rule that the settings break, or None."""
-    for broken in (
+    """Return the first rule that the `given` settings break, or None."""
+    reasons = chain(
         _parallel_rules(shape, args),
-        _scheduler_rules(args, settings),
-        _model_rules(shape, args, hardware, settings, env),
-    ):
-        if reason := next(broken, None):
-            return reason
-    return None
+        _scheduler_rules(args, given),
+        _model_rules(shape, args, card, given, env),
+    )
+    return next(reasons, None)
 
 
 def too_few_gpus(args: EngineArgs, hardware: Hardware) -> str | None:
@@ -50,7 +45,7 @@ def too_few_gpus(args: EngineArgs, hardware: Hardware) -> str | None:
 
 
 def too_long(prompt_tokens: int, output_tokens: int, context: int) -> str | None:
-    """The server would start, and then refuse every request."""
+    """Return why a server with this context would start and then refuse every request, if so."""
     if prompt_tokens + output_tokens <= context:
         return None
     return (
@@ -60,7 +55,7 @@ def too_long(prompt_tokens: int, output_tokens: int, context: int) -> str | None
 
 
 def too_few_cores(args: EngineArgs, hardware: Hardware) -> str | None:
-    """A warning: the API server, the engine core and each GPU's worker want a core each."""
+    """Return a warning unless the API server, the engine core and each worker have a CPU core."""
     cores = hardware.physical_cores
     if hardware.card is None or cores is None or cores >= 2 + args.gpus:
         return None
@@ -70,8 +65,8 @@ def too_few_cores(args: EngineArgs, hardware: Hardware) -> str | None:
     )
 
 
-def undivided(shape: ModelShape, ranks: int) -> str | None:
-    """What of the model does not split over `ranks` tensor-parallel GPUs, if anything."""
+def _undivided(shape: ModelShape, ranks: int) -> str | None:
+    """Return what part of the model does not split over `ranks` tensor-parallel GPUs, if any."""
     if shape.heads % ranks:
         return f"the model's {shape.heads} attention heads are not divisible by {ranks}"
     if padded_vocabulary(shape) % ranks:
@@ -84,8 +79,8 @@ def undivided(shape: ModelShape, ranks: int) -> str | None:
 
 def _parallel_rules(shape: ModelShape, args: EngineArgs) -> Iterator[str]:
     ranks = args.tensor_parallel
-    if cause := undivided(shape, ranks):
-        valid = ", ".join(str(size) for size in range(1, 9) if not undivided(shape, size))
+    if cause := _undivided(shape, ranks):
+        valid = ", ".join(str(size) for size in range(1, 9) if not _undivided(shape, size))
         yield f"tensor-parallel-size {ranks} cannot start: {cause}. Use one of {valid}."
     if args.pipeline_parallel > len(shape.layers):
         yield (
@@ -129,21 +124,17 @@ def _scheduler_rules(args: EngineArgs, settings: Settings) -> Iterator[str]:
 
 
 def _model_rules(
-    shape: ModelShape,
-    args: EngineArgs,
-    hardware: Hardware,
-    settings: Settings,
-    env: Mapping[str, str],
+    shape: ModelShape, args: EngineArgs, card: Card | None, given: Settings, env: Mapping[str, str]
 ) -> Iterator[str]:
     stretched = env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true") or any(
-        flag.startswith(("hf-overrides", "rope-scaling")) for flag in settings
+        flag.startswith(("hf-overrides", "rope-scaling")) for flag in given
     )
     if args.max_model_len > shape.context and not stretched:
         yield (
             f"max-model-len {args.max_model_len} is more than the model's context of "
             f"{shape.context} tokens. Lower it."
         )
-    dtype, card = settings.get("dtype"), hardware.card
+    dtype = given.get("dtype")
     if dtype in ("half", "float16") and shape.family in _NO_FLOAT16:
         yield f"vLLM does not run {shape.family} models in float16. Use bfloat16 or float32."
     if dtype == "bfloat16" and card and card.capability < 8:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
-from optiserve.plan.quantization import Quantization
+from optiserve.plan.quantization import Part, Quantization
 from optiserve.records.errors import InputError
 
 
@@ -18,26 +18,26 @@ class Attention:
 
     kv_heads: int
     entry: int
-    """Elements per token and KV head: the key and the value, or MLA's one latent vector."""
+    """The elements for each token and KV head: a key and a value, or MLA's latent vector."""
     window: int | None = None
-    """The most tokens that it looks back on; None is the whole context."""
+    """The most tokens that it looks back on, or None for the whole context."""
     kind: Literal["full", "sliding", "chunked"] = "full"
     latent: bool = False
-    """MLA: one head, which every tensor-parallel rank holds whole."""
+    """Whether it is MLA, whose one head every tensor-parallel rank holds whole."""
 
     def token_bytes(self, tensor_parallel: int, element_bytes: float) -> float:
-        """Cache bytes for one token on one GPU. Ranks beyond the KV heads hold copies."""
+        """Return one token's cache bytes on one GPU. Ranks beyond the KV heads hold copies."""
         return max(1, self.kv_heads // tensor_parallel) * self.entry * element_bytes
 
 
 @dataclass(frozen=True)
 class State:
-    """The recurrent state of a Mamba or linear-attention layer: elements per request."""
+    """The state of a Mamba or linear-attention layer, in elements for each request."""
 
     convolution: int
     recurrent: int
     float32: bool = False
-    """The recurrent part is kept in 32 bits whatever the model's dtype."""
+    """Whether the recurrent part is kept in 32 bits whatever the model's dtype."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Layer:
 
     cache: Attention | State | None
     attention: int = 0
-    """Of the token mixer, whatever its kind, with `kv_projection` and `replicated`."""
+    """The token mixer of any kind, which includes `kv_projection` and `replicated`."""
     kv_projection: int = 0
     """The part that splits over no more ranks than there are KV heads."""
     replicated: int = 0
@@ -54,9 +54,9 @@ class Layer:
     mlp: int = 0
     """The dense feed-forward block, or the shared experts."""
     experts: int = 0
-    """All routed experts."""
+    """All the routed experts."""
     unquantized: int = 0
-    """Norms and the router."""
+    """The norms and the router."""
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,11 @@ class ModelShape:
     heads: int
     kv_heads: int
     head_size: int
-    mlp_width: int
     vocabulary: int
     tied_embeddings: bool
     context: int
     """The longest context that vLLM accepts."""
     default_context: int
-    dtype: str
     experts: int = 0
     experts_per_token: int = 0
     expert_width: int = 0
@@ -88,32 +86,25 @@ class ModelShape:
     encoder_parameters: int = 0
     """Vision and audio towers."""
     quantization: Quantization | None = None
-    """Of the checkpoint."""
+    """The checkpoint's own format, whatever the server's flags say."""
     checkpoint_scale: float | None = None
-    """The safetensors headers' bytes over those that the config implies; None without headers."""
+    """The safetensors headers' bytes over those that the config implies, if there are headers."""
     notes: tuple[str, ...] = ()
     """What was assumed rather than read."""
 
     @property
     def embedding_parameters(self) -> int:
-        """Of the input table. The output head is as large, and is the same tensor if tied."""
+        """The size of the input table. The output head is as large, or the same tensor if tied."""
         return self.vocabulary * self.hidden_size
 
     @cached_property
-    def attention_parameters(self) -> int:
-        return sum(layer.attention for layer in self.layers)
-
-    @cached_property
-    def mlp_parameters(self) -> int:
-        return sum(layer.mlp for layer in self.layers)
-
-    @cached_property
-    def expert_parameters(self) -> int:
-        return sum(layer.experts for layer in self.layers)
+    def matrices(self) -> dict[Part, int]:
+        """The parameters of each part that may be quantized, over all layers."""
+        return {part: sum(getattr(x, part) for x in self.layers) for part in get_args(Part)}
 
     @cached_property
     def parameters(self) -> int:
-        """Of the language model, without the encoders."""
+        """The size of the language model, without the encoders."""
         return (
             sum(x.attention + x.mlp + x.experts + x.unquantized for x in self.layers)
             + self.embedding_parameters * (1 if self.tied_embeddings else 2)
@@ -122,9 +113,9 @@ class ModelShape:
 
     @property
     def active_parameters(self) -> int:
-        """`parameters` with only the experts that one token is routed to."""
+        """The `parameters` that one token uses, with only the experts that it is routed to."""
         idle = 1 - self.experts_per_token / self.experts if self.experts else 0
-        return self.parameters - round(self.expert_parameters * idle)
+        return self.parameters - round(self.matrices["experts"] * idle)
 
     @cached_property
     def attention_layers(self) -> list[Attention]:
@@ -138,7 +129,3 @@ class ModelShape:
     @cached_property
     def recurrent(self) -> bool:
         return any(isinstance(layer.cache, State) for layer in self.layers)
-
-    @cached_property
-    def latent(self) -> bool:
-        return any(attention.latent for attention in self.attention_layers)

@@ -8,20 +8,30 @@ from optiserve.config.study import Slo
 from optiserve.plan.step_time import StepTime
 
 ROUNDS = 10
-"""Requests for each stream in the benchmark that `predict` assumes, as public ones send."""
+"""By default, `predict` assumes this many requests for each stream, as public benchmarks send."""
 WAITED_STEPS = 1.5
 """A new request waits for the running step, and for the one that is already scheduled."""
+_MISS_EXPONENT = 3
+"""A closed loop's score falls with this power of the ratio by which it misses the SLO."""
+_SMALLEST_BATCH, _BISECTIONS = 0.01, 14
+"""The search for capacity bisects the logarithm of the mean batch, from this one upwards."""
+_RAREST_MISS = 1e-3
+"""The share of requests that may miss is taken as at least this, so that the tail is finite."""
+_MOST_SERVERS = 4.0
+"""The chance of queueing is that of a queue with a server for each batch slot, up to this many."""
 
 
 @dataclass(frozen=True)
 class Lengths:
+    """The tokens of every request. The prompt includes the shared prefix."""
+
     prompt: int
     output: int
     shared_prefix: int = 0
 
     @classmethod
     def of(cls, workload: Workload) -> "Lengths | None":
-        """None for a dataset, whose lengths are not known."""
+        """Return a workload's lengths, or None for a dataset, whose lengths are not known."""
         if workload.dataset or workload.prompt_tokens is None or workload.output_tokens is None:
             return None
         return cls(workload.prompt_tokens, workload.output_tokens, workload.shared_prefix_tokens)
@@ -29,13 +39,11 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Prediction:
-    """Means over a closed loop."""
+    """The means that a closed loop is expected to measure."""
 
     ttft_ms: float
     tpot_ms: float
     output_tokens_per_second: float
-    running: float
-    """Requests in each replica's batch; fewer than its streams if a limit holds some back."""
 
 
 class _Replica:
@@ -58,11 +66,11 @@ class _Replica:
         return self.step.seconds(batch, batch * self.context)
 
     def room(self, batch: float) -> float:
-        """The prompt tokens that fit a step beside this many decodes."""
+        """Return the prompt tokens that fit a step beside this many decodes."""
         return max(self.step.token_budget - batch, 1.0)
 
     def prefill(self, batch: float, prompts: float) -> tuple[float, float]:
-        """The steps that these prompts take beside this many decodes, and the seconds of each."""
+        """Return the steps that these prompts take beside `batch` decodes, and each one's time."""
         steps = max(1.0, prompts * self.fresh / self.room(batch))
         tokens = prompts * self.fresh / steps
         seen = tokens * (self.cached + self.fresh / 2)
@@ -77,7 +85,7 @@ def predict(
     kv_cache_tokens: int | None = None,
     requests: int | None = None,
 ) -> Prediction:
-    """For `concurrency` streams that start together. `kv_cache_tokens` is one replica's."""
+    """Predict `concurrency` streams that start together. `kv_cache_tokens` is one replica's."""
     replica = _Replica(step, lengths, kv_cache_tokens)
     requests = requests or ROUNDS * concurrency
     concurrency = min(concurrency, requests)
@@ -107,78 +115,73 @@ def predict(
     )
     ttft = served + first_round * (batch - 1) / 2 * each_prompt + loaded * queued
     throughput = concurrency * lengths.output / (ttft + generation)
-    return Prediction(1000 * ttft, 1000 * tpot, throughput, batch)
+    return Prediction(1000 * ttft, 1000 * tpot, throughput)
 
 
 def expected_score(
     step: StepTime, workload: Workload, slo: Slo | None, kv_cache_tokens: int | None = None
 ) -> float | None:
-    """A cheap guess at the requests a second inside the SLO, for ranking; None for a dataset."""
+    """Estimate the requests a second inside the SLO, for ranking. Return None for a dataset."""
     lengths = Lengths.of(workload)
     if lengths is None:
         return None
     if workload.concurrency is None:
-        return min(guess_capacity(step, lengths, slo, kv_cache_tokens), workload.rate or math.inf)
+        return min(
+            _capacity(_Replica(step, lengths, kv_cache_tokens), slo), workload.rate or math.inf
+        )
     means = predict(step, lengths, workload.concurrency, kv_cache_tokens, workload.request_count)
     rate = means.output_tokens_per_second / lengths.output
-    if slo is None:
-        return rate
     # Missing a limit narrowly ranks above missing it by far, since the guess may be wrong.
-    return (
-        rate
-        / max(1.0, _strain(means.ttft_ms / 1000, means.tpot_ms / 1000, lengths.output, slo)) ** 3
-    )
+    ratio = _slo_ratio(means.ttft_ms / 1000, means.tpot_ms / 1000, lengths.output, slo)
+    return rate / max(1.0, ratio) ** _MISS_EXPONENT
 
 
-def _strain(ttft: float, tpot: float, output: int, slo: Slo | None) -> float:
-    """The largest of the latencies over their limits."""
+def _slo_ratio(ttft: float, tpot: float, output: int, slo: Slo | None) -> float:
+    """Return the largest of the predicted latencies as a multiple of its limit."""
     if slo is None:
         return 0.0
-    e2e = ttft + (output - 1) * tpot
-    limits = ((ttft, slo.ttft), (tpot if output > 1 else 0.0, slo.tpot), (e2e, slo.e2e))
-    return max(seconds / limit for seconds, limit in limits if limit)
+    seen = {"ttft": ttft, "tpot": tpot if output > 1 else 0.0, "e2e": ttft + (output - 1) * tpot}
+    return max(seen[name] / limit for name, limit in slo.limits.items())
 
 
-def guess_capacity(
-    step: StepTime, lengths: Lengths, slo: Slo | None, kv_cache_tokens: int | None = None
-) -> float:
-    """About the highest Poisson rate inside the SLO; 0 if a lone request misses it."""
-    replica = _Replica(step, lengths, kv_cache_tokens)
-    low, high, rate = 0.01, replica.most_running, 0.0
-    for _ in range(14):
+def _capacity(replica: _Replica, slo: Slo | None) -> float:
+    """Estimate the highest Poisson rate inside the SLO, which is 0 if a lone request misses it."""
+    low, high, rate = _SMALLEST_BATCH, replica.most_running, 0.0
+    for _ in range(_BISECTIONS):
         batch = math.sqrt(low * high)
         carried = _open_loop(replica, batch, slo)
         low, high, rate = (batch, high, carried) if carried else (low, batch, rate)
-    return rate * step.args.data_parallel
+    return rate * replica.step.args.data_parallel
 
 
 def _open_loop(replica: _Replica, batch: float, slo: Slo | None) -> float | None:
-    """The rate that keeps this many requests decoding on average; None if it misses a limit."""
-    rare = math.log(1 / max(1 - slo.attainment, 1e-3)) if slo else 0.0
+    """Return the rate that keeps `batch` requests decoding, or None if that misses the SLO."""
+    rare = math.log(1 / max(1 - slo.attainment, _RAREST_MISS)) if slo else 0.0
     output = replica.output
 
-    def pace(decodes: float) -> tuple[float, float, float]:
-        """The mean step, one that carries prompts, and the seconds that a prompt adds."""
+    def pace(decodes: float) -> tuple[float, float]:
+        """Return the seconds of the mean step, and of one that carries prompts."""
         prompts = max(1.0, decodes / output)
         steps, mixed = replica.prefill(decodes, prompts)
         decode = replica.decode(max(decodes, 1.0))
         added = steps * max(mixed - decode, 0.0) / prompts
-        return decode + decodes * added / output, mixed, added
+        return decode + decodes * added / output, mixed
 
-    tpot, mixed, _ = pace(batch)
+    tpot, mixed = pace(batch)
     rate = batch / (output * tpot)
-    own = replica.prefill(batch, 1)
+    own_steps, own = replica.prefill(batch, 1)
     # Prompts queue for the token budget, and for a place in the batch, as for one server each.
-    full_steps, full = replica.prefill(batch, max(1.0, replica.room(batch) / replica.fresh))
+    fill = max(1.0, replica.room(batch) / replica.fresh)
+    full_steps, full = replica.prefill(batch, fill)
     saturation = min(
-        max(1.0, replica.room(batch) / replica.fresh) / (full_steps * full),
+        fill / (full_steps * full),
         replica.most_running / (output * pace(replica.most_running)[0]),
     )
     if rate >= saturation:
         return None
-    crowded = max(rate / saturation, 1e-9) ** math.sqrt(min(replica.most_running, 4.0))
+    crowded = max(rate / saturation, 1e-9) ** math.sqrt(min(replica.most_running, _MOST_SERVERS))
     queued = max(rare + math.log(crowded), 0.0) / (2 * (saturation - rate))
-    ttft = replica.step.constants.request_seconds + own[0] * own[1] + queued
+    ttft = replica.step.constants.request_seconds + own_steps * own + queued
     ttft += WAITED_STEPS * mixed * min(batch, 1.0)
     slow = pace(min(batch + math.sqrt(rare * batch), replica.most_running))[0]
-    return rate if _strain(ttft, slow, output, slo) <= 1 else None
+    return rate if _slo_ratio(ttft, slow, output, slo) <= 1 else None

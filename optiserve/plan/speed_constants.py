@@ -22,13 +22,13 @@ class SpeedConstants:
     layer_seconds: float = 53.8e-6
     """The least that one layer's kernels take, however small the batch."""
     launch_seconds: float = 324e-6
-    """For the CPU to launch one layer's kernels when no CUDA graph replays them."""
+    """The CPU's time to launch one layer's kernels when no CUDA graph replays them."""
     hop_seconds: float = 2.27e-6
     """The latency of an all-reduce, for each doubling of its ranks."""
     sequence_seconds: float = 41.1e-6
-    """Sampling and bookkeeping, for each sequence in a step."""
+    """The time of sampling and bookkeeping, for each sequence in a step."""
     request_seconds: float = 9.27e-3
-    """HTTP and tokenizing, for each request."""
+    """The time of HTTP and tokenizing, for each request."""
     lockstep: float = 0.278
     """In a closed loop, the chance that a stream comes back just behind another's prompt."""
     crowding_seconds: float = 55.1e-3

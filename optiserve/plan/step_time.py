@@ -16,33 +16,31 @@ HOST_LINK = 25e9
 
 
 def ridge_point(card: Card) -> float:
-    """The tokens in a step at which 16-bit arithmetic takes as long as reading the weights."""
+    """Return the tokens a step at which 16-bit arithmetic takes as long as reading the weights."""
     return card.flops() / card.bandwidth
 
 
 def _overlapped(first: float, second: float) -> float:
-    """Two things that run at once take the longer one's time, and a little more when alike."""
+    """Return the time of two things done at once: the longer one's, and a little more if alike."""
     return float((first**3 + second**3) ** (1 / 3))
 
 
 class StepTime:
-    """One data-parallel replica of `shape` on `card`. Attributes are seconds on one of its GPUs."""
+    """The duration of a step on one data-parallel replica of `shape` on `card`."""
 
     def __init__(
         self, shape: ModelShape, card: Card, args: EngineArgs, constants: SpeedConstants = FITTED
     ) -> None:
         self.args = args
         self.constants = constants
-        self._shape = shape
+        self.token_budget = args.max_num_batched_tokens * args.pipeline_parallel
+        """The most tokens that `seconds` is given. A pipeline holds one batch in each stage."""
         self._card = card
         self._bandwidth = card.bandwidth * constants.memory_efficiency
         ranks, depth = args.tensor_parallel, len(shape.layers)
 
         head = shape.embedding_parameters / ranks
-        parts: dict[Part, float] = {
-            "attention": shape.attention_parameters / ranks,
-            "mlp": shape.mlp_parameters / ranks,
-        }
+        parts = {part: count / ranks for part, count in shape.matrices.items() if part != "experts"}
         self._read_weights = sum(self._read(part, count) for part, count in parts.items())
         self._read_weights += head * args.dtype_bytes / self._bandwidth
         self._multiply = sum(self._arithmetic(part, count) for part, count in parts.items())
@@ -50,16 +48,17 @@ class StepTime:
         self._logits = 2 * head / card.flops() / constants.compute_efficiency
 
         # Data-parallel replicas share one set of experts, which so sees all of their tokens.
-        experts = shape.expert_parameters / (ranks * args.data_parallel)
+        experts = shape.matrices["experts"] / (ranks * args.data_parallel)
         self._chosen = shape.experts_per_token / shape.experts if shape.experts else 0.0
         self._read_experts = self._read("experts", experts)
         routed = experts * args.data_parallel * self._chosen
         self._multiply_experts = self._arithmetic("experts", routed) / constants.expert_efficiency
 
-        self._attention = self._attention_costs()
+        self._attention = self._attention_costs(shape)
         vector = shape.hidden_size * args.dtype_bytes
         sparse = sum(layer.experts > 0 for layer in shape.layers)
-        inner = (shape.mlp_parameters + shape.expert_parameters * self._chosen) / shape.hidden_size
+        used = shape.matrices["mlp"] + shape.matrices["experts"] * self._chosen
+        inner = used / shape.hidden_size
         moved = depth * vector * constants.activation_passes + 2 * inner * args.dtype_bytes / ranks
         wide = ranks * args.data_parallel
         reductions = [(2 * depth - sparse, ranks, 1), (sparse, wide, args.data_parallel)]
@@ -80,15 +79,10 @@ class StepTime:
         self._launch = depth * constants.launch_seconds
         self._graphed = largest_graph(args, card)
 
-    @property
-    def token_budget(self) -> int:
-        """The tokens that `seconds` can be given: a pipeline holds one batch in each stage."""
-        return self.args.max_num_batched_tokens * self.args.pipeline_parallel
-
     def seconds(
         self, decodes: float, context: float, chunks: float = 0, prefill: float = 0, seen: float = 0
     ) -> float:
-        """The time in which every running sequence advances once.
+        """Return the time in which every running sequence advances once.
 
         `decodes` sequences, whose contexts sum to `context`, gain a token each. `chunks` pieces
         of prompts hold `prefill` tokens, and the contexts of those tokens sum to `seen`.
@@ -109,12 +103,9 @@ class StepTime:
             touched = 1 - (1 - self._chosen) ** draws
             total += _overlapped(touched * self._read_experts, tokens * self._multiply_experts)
         for window, read, attend in self._attention:
-            if window is None:
-                total += context * read + seen * attend
-            else:
-                total += (
-                    min(context, decodes * window) * read + min(seen, prefill * window) * attend
-                )
+            cached = context if window is None else min(context, decodes * window)
+            attended = seen if window is None else min(seen, prefill * window)
+            total += cached * read + attended * attend
         return total if tokens <= self._graphed else _overlapped(total, self._launch)
 
     def _read(self, part: Part, parameters: float) -> float:
@@ -122,14 +113,14 @@ class StepTime:
         return parameters * size / self._bandwidth
 
     def _arithmetic(self, part: Part, parameters: float) -> float:
-        """For one token, at the datasheet's rate."""
+        """Return the seconds to multiply one token by these weights, at the datasheet's rate."""
         weights = self.args.quantization
         precision = weights.compute if weights and part in weights.parts else "16bit"
         return 2 * parameters / self._card.flops(precision)
 
-    def _attention_costs(self) -> list[tuple[int | None, float, float]]:
-        """For each window: reading one cached token, and a prompt token's attending to one."""
-        shape, args, constants = self._shape, self.args, self.constants
+    def _attention_costs(self, shape: ModelShape) -> list[tuple[int | None, float, float]]:
+        """Return each window with the seconds to read one cached token and to attend to one."""
+        args, constants = self.args, self.constants
         bandwidth = self._card.bandwidth * constants.cache_efficiency
         flops = self._card.flops() * constants.attention_efficiency
         costs = []

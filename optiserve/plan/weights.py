@@ -9,6 +9,7 @@ from optiserve.plan.quantization import Part, Quantization
 from optiserve.plan.shape import Attention, Layer, ModelShape
 
 VOCABULARY_PADDING = 64
+"""vLLM pads the embedding table to a multiple of this many rows."""
 
 
 @dataclass(frozen=True)
@@ -23,19 +24,14 @@ class Stage:
 
 
 def bytes_per_weight(part: Part, quantization: Quantization | None, dtype_bytes: int = 2) -> float:
-    """For the `attention`, `mlp` or `experts` matrices."""
     if quantization is None or quantization.bits is None or part not in quantization.parts:
         return dtype_bytes
     return quantization.bits / 8
 
 
 def stored_bytes(shape: ModelShape) -> float:
-    """The whole language model in a 16-bit server, as its config implies."""
-    parts: dict[Part, int] = {
-        "attention": shape.attention_parameters,
-        "mlp": shape.mlp_parameters,
-        "experts": shape.expert_parameters,
-    }
+    """Return the size of the whole language model in a 16-bit server, as its config implies."""
+    parts = shape.matrices
     matrices = sum(n * bytes_per_weight(part, shape.quantization) for part, n in parts.items())
     return matrices + 2 * (shape.parameters - sum(parts.values()))
 
@@ -44,14 +40,9 @@ def padded_vocabulary(shape: ModelShape) -> int:
     return math.ceil(shape.vocabulary / VOCABULARY_PADDING) * VOCABULARY_PADDING
 
 
-def expert_ranks(args: EngineArgs) -> int:
-    """Data-parallel replicas share one set of experts, with expert parallelism or without."""
-    return args.gpus // args.pipeline_parallel
-
-
 def expert_width(shape: ModelShape, args: EngineArgs) -> float:
-    """On one GPU. Expert parallelism deals out whole experts; otherwise each one is sliced."""
-    return shape.expert_width / (1 if args.expert_parallel else expert_ranks(args))
+    """Return an expert's width on one GPU. It is sliced unless expert parallelism is on."""
+    return shape.expert_width / (1 if args.expert_parallel else args.expert_ranks)
 
 
 def is_mxfp4(args: EngineArgs) -> bool:
@@ -59,7 +50,7 @@ def is_mxfp4(args: EngineArgs) -> bool:
 
 
 def stages(shape: ModelShape, args: EngineArgs) -> list[Stage]:
-    """The pipeline's stages. Layers that are left over go to those before the last, as in vLLM."""
+    """Return the pipeline's stages. As in vLLM, left-over layers go to those before the last."""
     count = args.pipeline_parallel
     even, left_over = divmod(len(shape.layers), count)
     found, start = [], 0
@@ -95,7 +86,7 @@ def _layer_bytes(shape: ModelShape, layer: Layer, args: EngineArgs) -> float:
     parts: dict[Part, float] = {
         "attention": split / ranks + layer.kv_projection / kv_ranks + layer.replicated,
         "mlp": layer.mlp / ranks,
-        "experts": layer.experts * _tile_padding(shape, args) / expert_ranks(args),
+        "experts": layer.experts * _tile_padding(shape, args) / args.expert_ranks,
     }
     return layer.unquantized * args.dtype_bytes + sum(
         count * bytes_per_weight(part, args.quantization, args.dtype_bytes)
@@ -104,7 +95,7 @@ def _layer_bytes(shape: ModelShape, layer: Layer, args: EngineArgs) -> float:
 
 
 def _tile_padding(shape: ModelShape, args: EngineArgs) -> float:
-    """MXFP4 kernels round an expert's matrices up to whole tiles of 128 by 256."""
+    """Return the factor by which MXFP4 kernels pad an expert, to whole tiles of 128 by 256."""
     if not shape.experts or not is_mxfp4(args):
         return 1
     width, hidden = expert_width(shape, args), shape.hidden_size
@@ -112,7 +103,7 @@ def _tile_padding(shape: ModelShape, args: EngineArgs) -> float:
 
 
 def _lora_elements(shape: ModelShape, layer: Layer, ranks: int) -> float:
-    """One unit of rank over every projection. Only the side facing the split is sharded."""
+    """Return a layer's elements for one unit of LoRA rank. One side of each matrix is sharded."""
     hidden = shape.hidden_size
     attention = 4 * hidden + 2 * (shape.heads + shape.kv_heads) * shape.head_size / ranks
     dense = 3 * hidden + layer.mlp / hidden / ranks if layer.mlp else 0

@@ -12,7 +12,7 @@ class DecodeBatch:
     def __init__(self, block_size: int) -> None:
         self.size = 0
         self.context = 0
-        """Cached tokens, summed over the members."""
+        """The cached tokens of all the members together."""
         self._step = 0
         self._block_size = block_size
         self._crossings = [0] * block_size
@@ -33,7 +33,7 @@ class DecodeBatch:
         heapq.heapify(self._endings)
         self._settle(sequence)
 
-    def disband(self) -> None:
+    def clear(self) -> None:
         while self._endings:
             self._settle(self._endings.pop()[2])
 
@@ -41,7 +41,7 @@ class DecodeBatch:
         return self._endings[0][0] - self._step
 
     def new_blocks(self, steps: int) -> int:
-        """The blocks that the members need to go this many steps further."""
+        """Return the blocks that the members need to go this many steps further."""
         laps, rest = divmod(steps, self._block_size)
         start = self._step % self._block_size
         wrapped = max(start + rest - self._block_size, 0)

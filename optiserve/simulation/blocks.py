@@ -20,7 +20,7 @@ class BlockPool:
         self._handed_out = 0
         self._readers: Counter[int] = Counter()
         self._freed: dict[int | Sequence, tuple[int, int]] = {}
-        """By prefix or preempted sequence: its blocks, and the count at which the last is lost."""
+        """Each freed prefix or sequence has its blocks, and the count at which the last is lost."""
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -30,7 +30,7 @@ class BlockPool:
         self._handed_out += blocks
 
     def admit(self, sequence: Sequence) -> int | None:
-        """Reserve blocks for its whole length and return the tokens hit; None with no room."""
+        """Reserve blocks for a whole sequence. Return the tokens hit, or None with no room."""
         shared = self._shared_blocks(sequence)
         in_use = shared if self._readers[sequence.prefix] else 0
         needed = self.blocks_for(sequence.length) - in_use
@@ -47,7 +47,7 @@ class BlockPool:
         return hit * self.block_size
 
     def release(self, sequence: Sequence, tokens: int, keep: bool = False) -> None:
-        """Free the blocks that it held for `tokens`. With `keep`, it may come back for them."""
+        """Free a sequence's blocks for `tokens`. With `keep`, it may come back for them."""
         shared = self._shared_blocks(sequence)
         self.free += self.blocks_for(tokens) - shared
         if keep and self._caching:

@@ -13,15 +13,15 @@ from optiserve.simulation.sequence import Sequence
 
 @dataclass(frozen=True)
 class Frontend:
-    """The API server before the schedulers."""
+    """The API server that stands before the schedulers."""
 
     seconds: float
-    """For a request to pass through it."""
+    """How long a request takes to pass through it."""
     max_model_len: int
 
 
 class Client:
-    """Sends each sequence when it is due and one of `streams` is free; None means no limit."""
+    """A client that sends each sequence once it is due and one of `streams`, if given, is free."""
 
     def __init__(self, replicas: list[Scheduler], frontend: Frontend, streams: int | None) -> None:
         self.replicas = replicas
@@ -40,7 +40,7 @@ class Client:
         deadline: float = math.inf,
         give_up: Backlog | None = None,
     ) -> list[Request]:
-        """Serve them, in order of `due`. Whatever is in flight at the deadline is cut off."""
+        """Serve sequences in order of `due`. Whatever is in flight at the deadline is cut off."""
         unsent = iter(sequences)
         upcoming = next(unsent, None)
         while True:
@@ -67,7 +67,7 @@ class Client:
         return max(upcoming.due, self._free_streams[0][0]) if self.limited else upcoming.due
 
     def _earliest_replica(self) -> tuple[int, float]:
-        """The busy replica whose clock is furthest behind."""
+        """Return the index and the time of the busy replica whose clock is furthest behind."""
         earliest, now = 0, math.inf
         for index, replica in enumerate(self.replicas):
             if replica.now < now and (replica.running or replica.waiting):
@@ -110,7 +110,7 @@ class Client:
 
     def _cut_off(self, deadline: float) -> None:
         for replica in self.replicas:
-            replica.decoding.disband()
+            replica.decoding.clear()
         for sequence in self._in_flight:
             first, sent = sequence.first_token, sequence.sent
             if first is None or first > deadline:

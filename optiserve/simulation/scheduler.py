@@ -14,22 +14,28 @@ class StepCost(Protocol):
     def __call__(
         self, decodes: float, context: float, chunks: int = 0, prefill: float = 0, seen: float = 0
     ) -> float:
-        """The seconds that a step takes; the arguments are those of `StepTime.seconds`."""
+        """Return the seconds of one step. They should be linear in `context`.
+
+        `decodes` sequences, whose contexts sum to `context`, gain a token each. `chunks` pieces
+        of prompts hold `prefill` tokens, and the contexts of those tokens sum to `seen`.
+        """
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The settings that a scheduler obeys, and the size of its cache."""
+
     max_num_seqs: int
     token_budget: int
     blocks: int
-    block_size: int = 16
+    block_size: int
     longest_chunk: int | None = None
     chunked_prefill: bool = True
     prefix_caching: bool = True
 
 
 @dataclass
-class Tally:
+class SchedulerStats:
     """What the server's metrics would show. Gauges are integrated over time."""
 
     preemptions: int = 0
@@ -51,13 +57,13 @@ class Scheduler:
         self.cost = cost
         self.slowdown = slowdown
         self.now = 0.0
-        self.tally = Tally()
+        self.stats = SchedulerStats()
         self.pool = BlockPool(limits.blocks, limits.block_size, limits.prefix_caching)
         self.arriving: list[Sequence] = []
         """vLLM schedules a step while the one before it runs, so these miss the next."""
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
-        """In order of admission. Each is either prefilling or decoding."""
+        """The admitted sequences, oldest first. Each is either prefilling or decoding."""
         self.prefilling: list[Sequence] = []
         self.decoding = DecodeBatch(limits.block_size)
 
@@ -112,15 +118,15 @@ class Scheduler:
         if hit is None:
             return False
         if self.limits.prefix_caching and not sequence.computed:
-            self.tally.prefix_queries += sequence.length
-            self.tally.prefix_hits += hit
+            self.stats.prefix_queries += sequence.length
+            self.stats.prefix_hits += hit
         sequence.computed = hit
         self.running[self.waiting.popleft()] = None
         self.prefilling.append(sequence)
         return True
 
     def preempt(self, sequence: Sequence) -> None:
-        """Give its blocks to the others. Whatever is overwritten meanwhile, it computes again."""
+        """Free a sequence's blocks and queue it again. It recomputes what is overwritten."""
         del self.running[sequence]
         if sequence.since is None:
             self.prefilling.remove(sequence)
@@ -129,7 +135,7 @@ class Scheduler:
             self.decoding.remove(sequence)
             self.pool.release(sequence, sequence.computed, keep=True)
         self.waiting.appendleft(sequence)
-        self.tally.preemptions += 1
+        self.stats.preemptions += 1
 
     def run_mixed(self, chunks: list[tuple[Sequence, int]]) -> list[Sequence]:
         prefill = seen = 0.0
@@ -181,10 +187,10 @@ class Scheduler:
     def spend(self, seconds: float) -> None:
         seconds *= self.slowdown
         self.now += seconds
-        tally, running, waiting = self.tally, len(self.running), len(self.waiting)
-        tally.busy_seconds += seconds
-        tally.running_seconds += running * seconds
-        tally.waiting_seconds += waiting * seconds
-        tally.running_peak = max(tally.running_peak, running)
-        tally.waiting_peak = max(tally.waiting_peak, waiting)
-        tally.blocks_peak = max(tally.blocks_peak, self.pool.capacity - self.pool.free)
+        stats, running, waiting = self.stats, len(self.running), len(self.waiting)
+        stats.busy_seconds += seconds
+        stats.running_seconds += running * seconds
+        stats.waiting_seconds += waiting * seconds
+        stats.running_peak = max(stats.running_peak, running)
+        stats.waiting_peak = max(stats.waiting_peak, waiting)
+        stats.blocks_peak = max(stats.blocks_peak, self.pool.capacity - self.pool.free)

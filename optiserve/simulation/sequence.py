@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """The fields of a `traffic.synthetic.Arrival`, followed by the request's progress."""
+
     prompt_tokens: int
     output_tokens: int
     prefix_tokens: int = 0
-    """How much of the prompt it shares with the others of the same `prefix`."""
     prefix: int = 0
     due: float = 0.0
-    """When the client means to send it."""
 
     sent: float = 0.0
     first_token: float | None = None
@@ -19,9 +19,9 @@ class Sequence:
 
     generated: int = 0
     computed: int = 0
-    """Tokens whose keys and values are cached. While it decodes, as of step `since`."""
+    """The tokens whose keys and values are cached. While it decodes, this is as of `since`."""
     since: int | None = None
-    """The step from which it has been decoding; None while it waits or reads its prompt."""
+    """The step from which it has been decoding, or None while it waits or reads its prompt."""
 
     @property
     def length(self) -> int:

@@ -5,7 +5,7 @@ import pytest
 from optiserve.flags.lossy import lossy_changes
 from optiserve.gpus.catalogue import find_card
 from optiserve.plan.families import parsers
-from optiserve.plan.overhead import captured_graphs
+from optiserve.plan.graphs import captured_graphs
 from optiserve.plan.step_time import StepTime
 from tests.plan.models import planner
 

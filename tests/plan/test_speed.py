@@ -9,7 +9,7 @@ from optiserve.config.study import Slo
 from optiserve.flags.versions import NEWEST
 from optiserve.gpus.catalogue import find_card
 from optiserve.plan.architecture import shape_of
-from optiserve.plan.engine_args import engine_args
+from optiserve.plan.engine_args import EngineArgs
 from optiserve.plan.model import read_model
 from optiserve.plan.speed import Lengths, expected_score, predict
 from optiserve.plan.step_time import StepTime, ridge_point
@@ -29,7 +29,7 @@ CHAT = Lengths(1024, 256)
 
 def step(settings=None, gpu="H100", shape=DENSE):
     card = find_card(gpu)
-    return StepTime(shape, card, engine_args(settings or {}, card, NEWEST, shape, {}))
+    return StepTime(shape, card, EngineArgs(settings or {}, card, NEWEST, shape, {}))
 
 
 @pytest.mark.parametrize(("gpu", "ridge"), [("H100", 296), ("A100", 153), ("L40S", 419)])
@@ -94,7 +94,9 @@ def test_more_streams_are_each_slower(lengths):
 def test_streams_that_do_not_fit_the_cache_queue():
     roomy, tight = predict(step(), CHAT, 64, 400_000), predict(step(), CHAT, 64, 20_000)
 
-    assert tight.running < 20 < roomy.running
+    # By Little's law, this is the number of requests that are decoding at once.
+    few, many = (x.output_tokens_per_second * x.tpot_ms / 1000 for x in (tight, roomy))
+    assert few < 20 < many
     assert tight.ttft_ms > 10 * roomy.ttft_ms
     assert tight.tpot_ms < roomy.tpot_ms
 

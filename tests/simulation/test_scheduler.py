@@ -40,7 +40,7 @@ class Audited(Scheduler):
                 tokens = sequence.computed + self.decoding._step - sequence.since
             own += math.ceil(tokens / size) - common
         assert own + sum(shared.values()) == self.limits.blocks - self.pool.free
-        assert self.tally.blocks_peak <= self.limits.blocks
+        assert self.stats.blocks_peak <= self.limits.blocks
         return ended
 
 
@@ -124,7 +124,7 @@ def test_the_newest_is_preempted_and_recomputes_what_was_overwritten():
         scheduler = Scheduler(Limits(2, 64, 24, 1, prefix_caching=prefix_caching), counting)
         older, newer = Sequence(8, 8), Sequence(8, 8)
         Client([scheduler], Frontend(0, 24), None).run([older, newer])
-        assert scheduler.tally.preemptions == 1
+        assert scheduler.stats.preemptions == 1
         assert older.last_token == 8 < newer.last_token
         return sum(computed)
 

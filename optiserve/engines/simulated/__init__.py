@@ -1,1 +1,1 @@
-"""vLLM's scheduler in virtual time, on the step-time model."""
+"""An engine that needs no GPU: the simulated scheduler on the planner's step time."""

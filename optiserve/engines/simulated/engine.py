@@ -1,4 +1,4 @@
-"""The `Engine` steps in virtual time: each returns at once, and says how long it would take."""
+"""The simulated engine, whose every step returns at once and says how long it would take."""
 
 import functools
 import math
@@ -26,11 +26,10 @@ from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Gpu, Machine, Slot
 from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
 
-LAUNCH_NOISE = 0.01
-"""The standard deviation of a step's time between launches, relative."""
-REPEAT_NOISE = 0.005
+LAUNCH_NOISE, REPEAT_NOISE = 0.01, 0.005
+"""The relative standard deviation of a step's time between launches, and between repeats."""
 
-# Round figures for a warm disk and a cold compile cache. No measurement stands behind them.
+# Start-up takes these round figures, for a warm disk and a cold compile cache. None is measured.
 IMPORT_SECONDS = 20.0
 LOAD_GIB_PER_SECOND = 2.0
 COMPILE_SECONDS_PER_LAYER = 1.0
@@ -38,14 +37,14 @@ CAPTURE_SECONDS_PER_LAYER = 0.4
 
 
 def simulated_factory(config: StudyConfig) -> EngineFactory[BenchmarkRun]:
-    """Reads the model's shape, once, here. Raises `InputError` for a study that it cannot run."""
+    """Read the model's shape once for all workers. Raises `InputError` if it cannot simulate."""
     check_simulable(config)
     shape = read_model(config.model, config.server, simulated=True)
     return functools.partial(SimulatedEngine, config, shape)
 
 
 def check_simulable(config: StudyConfig) -> None:
-    """Raises `InputError` unless the study's card, traffic and metrics can be simulated."""
+    """Raise `InputError` unless the study's card, traffic and metrics can be simulated."""
     find_card(config.engine.gpu or "")
     for run in config.benchmark.runs:
         traffic_of(run)
@@ -70,14 +69,13 @@ class SimulatedEngine:
         self._shape = shape
         self._card = find_card(config.engine.gpu or "")
         self._count = len(slot.devices) or config.engine.count
-        self._planner = Planner(shape, Hardware(self._card, self._count), None)
+        self._planner = Planner(shape, Hardware(self._card, self._count))
         self._redactor = Redactor.of(config, environment)
         self._emit = emit
         self._server: Server | None = None
         self._launch_seed = 0
 
     def prepare(self) -> Machine:
-        check_simulable(self._config)
         card, memory = self._card, self._card.memory_gib + CUDA_RESERVED_GIB
         gpus = (
             Gpu(index, f"simulated-{index}", card.name, memory, memory, nvlink=card.nvlink)
@@ -93,7 +91,7 @@ class SimulatedEngine:
         except InputError as error:
             raise StepFailed(FailureKind.INVALID_ARGUMENT, str(error), IMPORT_SECONDS) from None
         seconds = IMPORT_SECONDS + (plan.weights_gib or 0) / LOAD_GIB_PER_SECOND
-        if not plan.fits or not plan.kv_cache_tokens or not plan.max_model_len:
+        if not plan.fits or not plan.kv_cache_tokens:
             kind = FailureKind.UNSUPPORTED if plan.fits is None else FailureKind.CANNOT_FIT
             raise StepFailed(kind, plan.reason, seconds)
         args = plan.args
@@ -104,7 +102,7 @@ class SimulatedEngine:
             raise StepFailed(FailureKind.STARTUP_TIMEOUT, f"not ready in {limit:g} s", limit)
 
         step = StepTime(self._shape, self._card, args)
-        self._server = Server.of(step, settings, plan.kv_cache_tokens, plan.max_model_len)
+        self._server = Server(step, settings, plan.kv_cache_tokens, plan.max_model_len)
         self._launch_seed = seed
         self._emit(LogText("server", f"Simulated KV cache: {plan.kv_cache_tokens:,} tokens\n"))
         command = ["vllm", *serve_command(self._config.model, settings, None)]

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from optiserve.config.benchmark import BenchmarkRun, Workload
 from optiserve.config.fields import listed
-from optiserve.engines.simulated.traffic import Length, Traffic
 from optiserve.load.vllm_bench.arguments import (
     DEFAULT_INPUT_LEN,
     DEFAULT_OUTPUT_LEN,
@@ -14,6 +13,7 @@ from optiserve.load.vllm_bench.arguments import (
 )
 from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import InputError
+from optiserve.traffic.synthetic import Length, Traffic
 
 _MOST_STDEVS = 5
 """A normal length with no bound of its own stays this many deviations from its mean."""

@@ -6,6 +6,7 @@ from optiserve.gpus.catalogue import find_card
 from optiserve.plan.planner import Planner
 from optiserve.plan.speed import Lengths, predict
 from optiserve.plan.step_time import StepTime
+from optiserve.records.machine import Machine
 from tests.engines.simulated.rig import Launched, workload
 
 
@@ -107,7 +108,7 @@ def test_data_parallel_replicas_share_an_open_load():
 @pytest.mark.parametrize("streams", [1, 16, 128])
 def test_the_simulator_and_the_planner_agree_on_throughput(streams):
     launched = Launched(workload=workload(1024, 256, 10 * streams, concurrency=streams))
-    planner = Planner.for_study(launched.config, None)
+    planner = Planner.for_study(launched.config, Machine())
     plan = planner.fit(launched.config.server)
     step = StepTime(planner.shape, find_card("H100"), plan.args)
 

@@ -5,8 +5,19 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from optiserve.simulation.sequence import Sequence
+
+class Arrival(NamedTuple):
+    """One request that is to be sent."""
+
+    prompt_tokens: int
+    output_tokens: int
+    prefix_tokens: int
+    """How much of the prompt it shares with the others of the same `prefix`."""
+    prefix: int
+    due: float
+    """When the client means to send it, in seconds from the start."""
 
 
 @dataclass(frozen=True)
@@ -32,32 +43,32 @@ class Length:
 
 @dataclass(frozen=True)
 class Traffic:
-    """It ends with `requests` or at `duration`, whichever comes first."""
+    """One load level, which ends after `requests` or at `duration`, whichever comes first."""
 
     prompt: Length
-    """After the prefix."""
+    """The part of the prompt that follows the shared prefix."""
     output: Length
     prefix_tokens: int = 0
     prefixes: int = 1
     streams: int | None = None
     rate: float | None = None
-    """With none, a request is sent whenever a stream is free."""
+    """The requests a second. With none, a request is sent whenever a stream is free."""
     burstiness: float = 1.0
     """The shape of the gamma-distributed gaps: 1 is Poisson, and infinity a constant rate."""
     requests: int | None = None
     duration: float = math.inf
     warmup: float = 0.0
-    """Left out of the window: a share of the run below 1, else seconds or requests."""
+    """What the window leaves out: below 1 a share of the run, else seconds or requests."""
     cooldown: float = 0.0
 
-    def sequences(self, seed: int) -> Iterator[Sequence]:
+    def arrivals(self, seed: int) -> Iterator[Arrival]:
         lengths = random.Random(f"lengths {seed}")
-        for index, due in enumerate(self._arrivals(random.Random(f"arrivals {seed}"))):
+        for index, due in enumerate(self._times(random.Random(f"arrivals {seed}"))):
             prompt = self.prefix_tokens + self.prompt.draw(lengths)
             output = self.output.draw(lengths)
-            yield Sequence(prompt, output, self.prefix_tokens, index % self.prefixes, due)
+            yield Arrival(prompt, output, self.prefix_tokens, index % self.prefixes, due)
 
-    def _arrivals(self, generator: random.Random) -> Iterator[float]:
+    def _times(self, generator: random.Random) -> Iterator[float]:
         turns = itertools.count() if self.requests is None else range(self.requests)
         if self.rate is None:
             return (0.0 for _ in turns)
