@@ -1,6 +1,6 @@
-"""The load search against an exhaustive sweep of loads, on the simulated engine.
+"""Compare the capacity search with an exhaustive sweep of loads, on the simulated engine.
 
-python benchmarks/capacity_search.py
+Run `python benchmarks/capacity_search.py`. docs/benchmarks.md has the method and the figures.
 """
 
 import argparse

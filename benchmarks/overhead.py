@@ -1,10 +1,10 @@
-"""The wall time of one study under optiserve and under vllm-optimizer, on the `vllm` on PATH.
+"""Time one study under optiserve and then under vllm-optimizer, with the `vllm` on PATH.
 
-Both get the same file: a baseline and `max-num-seqs` 1, 4 and 16; three repeats of 16 requests
-on 8 streams, 64 tokens in and 16 out; no finalists. vllm-optimizer is installed from PyPI into
-an environment of its own. Run it on an idle machine:
+Both get the same file: a baseline and `max-num-seqs` 1, 4 and 16, with no finalists. Each launch
+has three repeats of 16 requests on 8 streams, with 64 tokens in and 16 out. vllm-optimizer is
+installed from PyPI into an environment of its own.
 
-    python -m benchmarks.overhead
+Run `make bench-overhead` on an idle machine. docs/benchmarks.md has the figures.
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""The time and size of `optiserve report` on a simulated run of 1,000 trials.
+"""Time `optiserve report` on a simulated run of 1,000 trials, and measure the page's size.
 
-python benchmarks/report_size.py [TRIALS]
+Run `python benchmarks/report_size.py [TRIALS]`. docs/benchmarks.md has the figures.
 """
 
 import random

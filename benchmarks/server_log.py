@@ -1,8 +1,10 @@
-"""What a talkative server costs a study: `python -m benchmarks.server_log [MEGABYTES]`.
+"""Measure the CPU time that a long server log costs a study.
 
-One study of a baseline runs twice on the tests' stand-in server, through Ray, the second time with
-a server that prints a long log as it starts. The figure is the difference in the CPU time of the
-whole machine, so nothing else may run. It includes what the stand-in spends on printing.
+A study of only a baseline runs twice on the tests' stand-in server, through Ray. The second time,
+the server prints a long log as it starts. The figure is the difference in the whole machine's CPU
+time, which includes the stand-in's printing, so nothing else may be running.
+
+Run `python -m benchmarks.server_log [MEGABYTES]`. docs/benchmarks.md has the figure.
 """
 
 import importlib

@@ -1,5 +1,5 @@
-# A queue of documents to get through, with nobody waiting: the most tokens a second, as long as
-# no request outlasts the client's timeout.
+# A batch job, with nobody waiting for a reply. The study looks for the most tokens a second at
+# which requests still end before the client's timeout.
 
 server:
   model: Qwen/Qwen3-8B

@@ -18,7 +18,7 @@ slo:
   ttft: 800ms
   tpot: 50ms
 
-# The planner's space, with one entry of our own.
+# The planner proposes the search space, and the entry beside `auto` is added to it.
 tune:
   auto: true
   max-num-seqs: {min: 32, max: 512, log: true}

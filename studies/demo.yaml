@@ -1,13 +1,13 @@
-# A rehearsal on simulated GPUs: it needs no GPU, no vLLM and no download.
-# Long prompts with short, smoothly streamed answers, as in retrieval-augmented chat. Under vLLM's
-# defaults a new prompt is read in one step, and every answer under way stalls for it.
+# `make demo` runs this study on simulated GPUs, so it needs no GPU, no vLLM and no download.
+# The traffic has long prompts and short answers, as in retrieval-augmented chat. With vLLM's
+# defaults a new prompt is read in one step, which stalls every answer in progress.
 
 experiment:
   seed: 1
 
 engine: {kind: simulated, gpu: H100, count: 2}
 
-# The baseline is this and nothing more: vLLM's own defaults for the card.
+# No flag is fixed, so the baseline has vLLM's own defaults for the card.
 server:
   model: Qwen/Qwen3-8B
 

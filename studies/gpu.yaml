@@ -1,5 +1,5 @@
-# `make study` where there is an NVIDIA GPU: questions about retrieved documents, on one card of
-# 16 GB or more. The model needs no access token, and is a download of 8 GB.
+# `make study` runs this where there is an NVIDIA GPU, which needs 16 GB or more. The traffic is
+# questions about retrieved documents. The model is a download of 8 GB, and needs no access token.
 server:
   model: Qwen/Qwen3-4B
   max-model-len: 4096
@@ -14,4 +14,4 @@ slo: {ttft: 2s, tpot: 80ms}
 # The planner proposes the space for the card that it finds.
 tune: auto
 
-optimization: {budget: 90m} # the finalists' reruns are inside it
+optimization: {budget: 90m} # this includes the finalists' reruns

@@ -6,7 +6,7 @@ server:
   max-model-len: 32768
 
 benchmark:
-  # A trial's goodput is the geometric mean of its runs, so neither size outweighs the other.
+  # A trial's goodput is the geometric mean of these two, so neither size outweighs the other.
   runs:
     - name: few-passages
       workload: {prompt_tokens: 4096, output_tokens: 256, load: capacity}
@@ -29,7 +29,7 @@ tune:
 optimization:
   trials: 24
 
-# A finalist with an FP8 cache must continue these as the baseline does, or it cannot win.
+# A finalist with an FP8 cache must continue these prompts as the baseline does, or it cannot win.
 # Use prompts from your own traffic, and add `command:` to run your own evaluation too.
 quality:
   prompts:

@@ -23,7 +23,7 @@ tune:
   max-num-batched-tokens: {values: [2048, 8192]}
 
 optimization:
-  # Four GPUs beat two nearly always. Whether they beat two servers of two is the question.
+  # More GPUs nearly always serve more, so the layouts are compared by what each GPU serves.
   maximize: goodput_per_gpu
   sampler: grid
 

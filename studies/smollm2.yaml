@@ -1,4 +1,4 @@
-# `make study` where there is no GPU: a real study that is small enough for two CPU cores.
+# `make study` runs this where there is no GPU. It tunes real vLLM, and fits on two CPU cores.
 server:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   max-model-len: 1024
