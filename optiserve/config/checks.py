@@ -16,7 +16,8 @@ from optiserve.config.gpu_fit import check_gpu_fit
 from optiserve.config.limits import past_limits
 from optiserve.config.metrics import OWN
 from optiserve.config.notices import notices
-from optiserve.config.secrets import is_distinctive, secrets_in
+from optiserve.config.secret_forms import is_distinctive
+from optiserve.config.secrets import secrets_in
 from optiserve.config.study import StudyConfig
 from optiserve.flags.parallelism import PARALLEL_SIZES
 from optiserve.flags.rendering import render_flags

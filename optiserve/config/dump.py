@@ -10,8 +10,9 @@ from optiserve.config.document import escape_variables, read_document, read_text
 from optiserve.config.execution import COMMAND_KEYS
 from optiserve.config.fields import map_text
 from optiserve.config.loading import build_config
+from optiserve.config.secret_forms import is_distinctive
 from optiserve.config.secret_names import Hint, hint_of
-from optiserve.config.secrets import Redactor, is_distinctive, secrets_in
+from optiserve.config.secrets import Redactor, secrets_in
 from optiserve.config.study import StudyConfig
 
 _TUNED = {"tune", "tune_env"}

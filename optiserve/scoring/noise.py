@@ -33,7 +33,7 @@ class LogVariance:
     @classmethod
     def pooled(cls, samples: Iterable[Sequence[float]]) -> "LogVariance":
         """Pool the scatter within several samples, each of them the scores of one candidate."""
-        logs = [[log_score(score) for score in sample] for sample in samples if sample]
+        logs = [[log_score(score) for score in sample] for sample in samples if len(sample)]
         degrees = sum(len(sample) - 1 for sample in logs)
         squares = sum((log - fmean(sample)) ** 2 for sample in logs for log in sample)
         return cls(squares / degrees if degrees else 0.0, degrees)

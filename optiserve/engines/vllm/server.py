@@ -14,10 +14,10 @@ from optiserve.engines.vllm.applied import SelfReport
 from optiserve.engines.vllm.client import Client, NoAnswer, Refused
 from optiserve.engines.vllm.environment import api_servers
 from optiserve.engines.vllm.log import ServerLog
-from optiserve.load.generator import Target
 from optiserve.processes.process import Process
 from optiserve.records.candidate import Settings
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.load import Target
 from optiserve.records.measurement import ServerFacts
 from optiserve.records.notices import Notice, TrialWarning
 

@@ -55,7 +55,7 @@ def options(
 
 
 def dry_run(base_url: str, tokenizer: Tokenizer) -> dict[str, FlagValue]:
-    """Return the options of the smallest run that loads the tokenizer and makes a prompt with it."""
+    """Return the options of the smallest run that loads the tokenizer and makes a prompt."""
     return {
         "base-url": base_url,
         "model": tokenizer.name,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import optuna
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from optiserve.records.notices import Notice, StopReason
@@ -38,7 +39,7 @@ class DefaultSampler(AutoSampler, Sampler):
         Sampler.__init__(self, space)
         self._encoding = Encoding(space)
         self._acquisition = Acquisition(space, priors)
-        directions = ["maximize" if up else "minimize" for up in maximize]
+        directions = [StudyDirection.MAXIMIZE if up else StudyDirection.MINIMIZE for up in maximize]
         self._study = optuna.create_study(sampler=self, directions=directions)
         self._observed = 0
         """How many of the history's observations the study holds."""
