@@ -11,7 +11,8 @@ from optiserve.config.fields import lowered
 from optiserve.flags.names import flag_value, long_name
 from optiserve.records.errors import InputError, Problem
 
-HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
+_HUB_NAME = r"\w(?:[\w.-]{0,94}\w)?"
+HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{_HUB_NAME}/)?{_HUB_NAME}", re.ASCII)
 """The id of a repository on the Hugging Face Hub."""
 REMOTE_NAME = re.compile(rf"{HUB_ID.pattern}(:[\w.-]+)?|\w+://.+", re.ASCII)
 """A name that need not exist on disk: a Hub id, perhaps with a GGUF quantization, or a URL."""

@@ -4,16 +4,18 @@ import contextlib
 import json
 import math
 import re
-import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optiserve.config.bounded import MAX_DATA_BYTES, read_bytes
 from optiserve.records.errors import InputError
 
+if TYPE_CHECKING:
+    from huggingface_hub.utils import SafetensorsFileMetadata  # type: ignore[attr-defined]
+
 HUB_TIMEOUT_SECONDS = 5.0
-_LARGEST_HEADER = 100_000_000
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json")
 
 
@@ -74,24 +76,13 @@ def read_hub(model: str, revision: str | None) -> Checkpoint:
     except Exception:
         # Headers only refine the config's account, and the client fails in many ways.
         return Checkpoint(config)
-    tensors = tuple(
-        Tensor(name, tensor.dtype, math.prod(tensor.shape))
-        for file in headers.files_metadata.values()
-        for name, tensor in file.tensors.items()
-    )
+    tensors = _tensors(headers.files_metadata.values())
     packed = any(tensor.dtype.startswith(("F8", "U8", "I32")) for tensor in tensors)
     for name in _QUANTIZATION_FILES:
         if packed and not config.get("quantization_config"):
             with contextlib.suppress(InputError):
                 config["quantization_config"] = _fetch(model, name, revision)
     return Checkpoint(config, tensors)
-
-
-def is_hub_id(model: str) -> bool:
-    part = r"\w(?:[\w.-]{0,94}\w)?"
-    return bool(re.fullmatch(rf"({part}/)?{part}", model, re.ASCII)) and not re.search(
-        r"--|\.\.|\.git$", model
-    )
 
 
 def _fetch(model: str, name: str, revision: str | None) -> dict[str, Any]:
@@ -134,10 +125,20 @@ def _parse(text: bytes, source: str) -> dict[str, Any]:
     return config
 
 
+def _tensors(headers: Iterable["SafetensorsFileMetadata"]) -> tuple[Tensor, ...]:
+    return tuple(
+        Tensor(name, tensor.dtype, math.prod(tensor.shape))
+        for header in headers
+        for name, tensor in header.tensors.items()
+    )
+
+
 def _local_tensors(folder: Path) -> tuple[Tensor, ...]:
+    from huggingface_hub import parse_local_safetensors_file_metadata
+
     try:
-        return tuple(tensor for shard in _shards(folder) for tensor in _header(shard))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, struct.error):
+        return _tensors(map(parse_local_safetensors_file_metadata, _shards(folder)))
+    except Exception:
         # A half-finished download or a Git LFS pointer: the config still gives an estimate.
         return ()
 
@@ -151,16 +152,3 @@ def _shards(folder: Path) -> list[Path]:
     shards = sorted(folder.glob("model*.safetensors"))
     numbered = re.search(r"-of-(\d+)", shards[0].name) if shards else None
     return [] if numbered and int(numbered[1]) != len(shards) else shards
-
-
-def _header(shard: Path) -> list[Tensor]:
-    with shard.open("rb") as file:
-        (size,) = struct.unpack("<Q", file.read(8))
-        if size > _LARGEST_HEADER:
-            raise ValueError("not a safetensors file")
-        header = json.loads(file.read(size))
-    return [
-        Tensor(name, str(entry["dtype"]), int(math.prod(entry["shape"])))
-        for name, entry in header.items()
-        if name != "__metadata__"
-    ]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from optiserve.config.secrets import Redactor
+from optiserve.config.settings import HUB_ID
 from optiserve.flags.json_fields import json_flag
 from optiserve.plan import checkpoint, quantization
 from optiserve.plan.architecture import shape_of
@@ -52,7 +53,7 @@ def _find(model: str, revision: str | None, simulated: bool) -> tuple[Checkpoint
     path = Path(model).expanduser()
     if model and path.is_dir():
         return checkpoint.read_folder(path), None
-    if not checkpoint.is_hub_id(model) or path.is_file():
+    if not HUB_ID.fullmatch(model) or path.is_file():
         raise InputError(
             f"The model {Redactor().text(model)!r} is neither a folder nor a Hub id.\n"
             "Name the folder that holds its config.json, or an id such as Qwen/Qwen3-8B."
