@@ -1,6 +1,5 @@
 """A YAML file as people save it, read into plain data that remembers its lines."""
 
-import codecs
 import itertools
 import re
 from collections.abc import Mapping
@@ -11,19 +10,15 @@ from typing import Any
 import yaml
 
 from optiserve.config.bounded import MAX_DEPTH, MAX_VALUES, read_bytes
+from optiserve.config.text import decode
 from optiserve.records.errors import InputError
 
 MAX_FILE_BYTES = 1_000_000
 MAX_CHARACTERS = 10_000_000
 
 _MERGE = "tag:yaml.org,2002:merge"
+_COMMENT_BEYOND_ASCII = re.compile(rb"""(?m)^([^"'#\n]*\s|\W*)#.*[\x80-\xff].*""")
 _VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @dataclass
@@ -43,30 +38,21 @@ def read_text(path: Path) -> str:
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(f"{path}: cannot be read: {cause}. Check the path.") from None
-    return decode(raw, str(path))
+    return yaml_text(raw, str(path))
 
 
-def decode(raw: bytes, file: str) -> str:
+def yaml_text(raw: bytes, file: str) -> str:
+    """Return a YAML file's text. Bytes that are not Unicode may stand only in its comments."""
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{file}: is over the limit of {MAX_FILE_BYTES:,} bytes. Is it a study?")
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = _without_legacy_comments(raw, file, error)
-    return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a\0")
-
-
-def _without_legacy_comments(raw: bytes, file: str, error: UnicodeDecodeError) -> str:
-    """A legacy encoding cannot be told from its kin, which only in a comment does no harm."""
-    text = raw.decode("utf-8-sig", errors="replace")
-    for number, line in enumerate(text.splitlines(), 1):
-        if "\ufffd" in line and not re.match(r"""\s*#|[^\ufffd"']*\s#""", line):
-            message = f"{file}:{number}: is not UTF-8 or UTF-16 text. Save the file as UTF-8."
-            raise InputError(message) from error
-    return text
+    text, is_certain = decode(raw)
+    if not is_certain:
+        text, is_certain = decode(_COMMENT_BEYOND_ASCII.sub(rb"\1", raw))
+    if not is_certain:
+        lines = _COMMENT_BEYOND_ASCII.sub(rb"\1", raw).splitlines()
+        number = next((n for n, line in enumerate(lines, 1) if not decode(line)[1]), 1)
+        raise InputError(f"{file}:{number}: is not UTF-8 or UTF-16 text. Save the file as UTF-8.")
+    return re.sub(r"\r+\n|\r", "\n", text)
 
 
 def read_documents(text: str, file: str, environ: Mapping[str, str] | None) -> list[Document]:

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from optiserve.config.document import MAX_FILE_BYTES, Document, decode, read_documents, read_text
+from optiserve.config.document import MAX_FILE_BYTES, Document, read_documents, read_text, yaml_text
 from optiserve.config.draft import absolute, existing
 from optiserve.config.study import Origin
 from optiserve.formats import command, foundry
@@ -17,7 +17,7 @@ def import_source(source: str) -> Imported:
     """Import a file, standard input for `-`, or a command line that is given in place."""
     here = Path.cwd()
     if source == "-":
-        text = decode(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input")
+        text = yaml_text(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input")
         return import_text(text, "standard input", here)
     if not source.strip() or (command.COMMAND.search(source) and not existing(source, here)):
         return import_text(source, "--from", here)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from optiserve.config.text import decode
 from optiserve.records.errors import InputError
 
 _PROMPT_COLUMNS = ("prompt", "text", "instruction", "question", "input")
@@ -97,8 +98,9 @@ def _read_rows(path: Path) -> list[Any]:
             import pandas as pd
 
             return list(json.loads(pd.read_parquet(path).to_json(orient="records")))
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text, is_certain = decode(path.read_bytes())
+        if not is_certain:
+            raise ValueError("it is not UTF-8 or UTF-16 text")
         return _parse(text, path.suffix.lower())
     except (OSError, ValueError, csv.Error) as error:
         raise InputError(

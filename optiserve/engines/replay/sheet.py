@@ -1,6 +1,5 @@
 """CSV as spreadsheets save it: any common encoding, separator and way of writing numbers."""
 
-import codecs
 import csv
 import difflib
 import io
@@ -13,10 +12,11 @@ from functools import cached_property
 from pathlib import Path
 
 from optiserve.config.bounded import MAX_DATA_BYTES, read_bytes
+from optiserve.config.text import decode, separator_of
 from optiserve.records.errors import InputError
 
-_SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
+"""The header is looked for in this many rows."""
 
 
 @dataclass(frozen=True)
@@ -89,17 +89,17 @@ def plain(name: str) -> str:
 
 def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
     """The header is the first row that has the most `wanted` names, so titles may stand above."""
-    text = _decode(path)
+    text = _read_text(path)
     names = {plain(name) for name in wanted}
-    readings = [
-        (len(names & {plain(cell) for cell in line.cells}), separator, lines, at)
-        for separator in _SEPARATORS
-        for lines in [_split(text, separator)]
-        for at, line in enumerate(lines[:_HEADER_WITHIN])
-    ]
-    if not readings:
+    head = text.splitlines()[:_HEADER_WITHIN]
+    # Titles are left out of the sample, as their commas would mislead in a short table.
+    start = max(range(len(head)), key=lambda i: sum(n in plain(head[i]) for n in names), default=0)
+    separator = separator_of("\n".join(head[start:]))
+    lines = _split(text, separator)
+    if not lines:
         raise InputError(f"{path} is empty, or is not CSV.\nGive a header and a row for each test.")
-    _, separator, lines, at = max(readings, key=lambda r: (r[0], r[0] or len(r[2][r[3]].cells)))
+    known = [len(names & set(map(plain, line.cells))) for line in lines[:_HEADER_WITHIN]]
+    at = max(range(len(known)), key=lambda i: (known[i], known[i] or len(lines[i].cells)))
     header = lines[at].cells
     data = []
     for line in lines[at + 1 :]:
@@ -114,24 +114,14 @@ def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
     return Sheet(path, header, data, separator)
 
 
-def _decode(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         raw = read_bytes(path, MAX_DATA_BYTES)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.\nGive a CSV file.") from None
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook.\nSave the sheet as CSV.")
-    encodings = ["utf-8-sig", "cp1252"]
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    for encoding in encodings:
-        try:
-            return raw.decode(encoding).replace("\ufeff", "").rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{path} is not text in a known encoding.\nSave it as CSV in UTF-8.")
+    return decode(raw)[0].replace("\ufeff", "")
 
 
 def _split(text: str, separator: str) -> list[Line]:
