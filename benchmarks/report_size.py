@@ -62,7 +62,7 @@ def simulate(folder: Path, trials: int) -> Path:
     run = run_session(config, Observer(), describe)
     stored = read_run(run)
     for result in random_trials(config, range(stored.search_length, trials + 1)):
-        write_record(stored.folder_of(result) / TRIAL_FILE, result)
+        write_record(stored.layout.trial(result.trial, stored.search_length) / TRIAL_FILE, result)
     stored.layout.finalists(stored.search_length).rename(stored.layout.finalists(trials + 1))
     return run
 

@@ -22,7 +22,7 @@ from optiserve.search.search import Search
 from optiserve.store.database import create_study
 from optiserve.store.memory import MemoryRun
 from optiserve.store.mirror import OptunaMirror
-from optiserve.study.clock import VirtualClock
+from optiserve.study.clock import T, VirtualClock
 from optiserve.study.context import Context
 from optiserve.study.loading import parse_config
 from optiserve.study.loop import run_loop
@@ -52,6 +52,16 @@ STUDY = {
     },
     "optimization": {"sampler": "auto", "trials": TRIALS},
 }
+
+
+class _ChargingClock(VirtualClock):
+    """A virtual clock on which the driver's own work takes as long as it really did."""
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        began = time.perf_counter()
+        result = work()
+        await self.elapse(time.perf_counter() - began)
+        return result
 
 
 class _TimedSearch(Search):
@@ -84,7 +94,7 @@ def scale() -> None:
     factory = simulated_factory(config)
     workers = [LocalWorker(Slot(f"gpu-{i}", (str(i),)), factory) for i in range(WORKERS)]
     search = _TimedSearch(config, create_study(config, None, "scale"))
-    run, clock = MemoryRun.of(config, 0, describe), VirtualClock(charge_compute=True)
+    run, clock = MemoryRun.of(config, 0, describe), _ChargingClock()
     clock.run(run_loop(Context(config, run, clock), workers, search))
 
     baseline, *tuned = run.searched

@@ -58,9 +58,10 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
 
     A trial whose file is damaged or missing is left out, with a warning that names the file.
     """
-    from optiserve.report import run
+    from optiserve.report.run import Run
+    from optiserve.store.stored import read_run
 
-    loaded = run.load_run(Path(folder))
+    loaded = Run(read_run(Path(folder)))
     for damage in loaded.stored.damaged:
         warnings.warn(str(damage), stacklevel=2)
     return loaded

@@ -53,6 +53,10 @@ def run_here(study, observer=None, pool=local_pool, **options):
     return read_run(run_session(config, observer or Observer(), describe, pool=pool, **options))
 
 
+def folder_of(stored, result):
+    return stored.layout.trial(result.trial, stored.search_length)
+
+
 def run_simulated(folder, **sections):
     return run_here(simulated_study(folder, **sections))
 

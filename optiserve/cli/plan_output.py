@@ -14,7 +14,7 @@ from optiserve.plan.fit import Plan
 from optiserve.plan.planner import Planner
 from optiserve.plan.resolve import TEXT_ONLY
 from optiserve.plan.step_time import ridge_point
-from optiserve.records.candidate import FlagValue
+from optiserve.records.candidate import as_text
 from optiserve.records.measurement import ServerFacts
 from optiserve.report.notices import describe
 
@@ -102,10 +102,6 @@ def _memory(plan: Plan) -> Iterator[str]:
             yield f"  {name:<24}{size:8.2f}{share}"
 
 
-def _word(value: FlagValue) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
 def _settings(found: Assessment) -> Iterator[str]:
     args = found.plan.args
     if found.plan.kv_cache_tokens is not None:
@@ -118,7 +114,7 @@ def _settings(found: Assessment) -> Iterator[str]:
         yield "Settings to add"
     for each in found.suggestions:
         optional = each.flag == TEXT_ONLY and each.flag not in found.needed
-        setting = f"{each.flag}: {_word(each.value)}"
+        setting = f"{each.flag}: {as_text(each.value)}"
         yield f"  {setting:<34}  # {each.reason}{' (not counted above)' * optional}"
 
 
@@ -146,7 +142,7 @@ def _space(answer: Answer) -> Iterator[str]:
     if answer.space:
         yield "tune: auto would search"
     for flag, dimension in answer.space.items():
-        values = ", ".join(map(_word, dimension.values or ()))
+        values = ", ".join(map(as_text, dimension.values or ()))
         when = "".join(f" when {name} is in {list(ok)}" for name, ok in dimension.when.items())
         yield f"  {flag}: {values}{when}\n    # {dimension.reason}"
 

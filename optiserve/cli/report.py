@@ -37,8 +37,8 @@ def report(
     from optiserve.report.diagnosis import diagnose
     from optiserve.report.html import write_report
     from optiserve.report.notices import describe
-    from optiserve.report.run import load_run
     from optiserve.store.folder import rebuild_summaries
+    from optiserve.store.stored import read_run
 
     slo = {"ttft": ttft, "tpot": tpot, "e2e": e2e, "attainment": attainment}
     policy = {"max_failure_percentage": max_failure_percentage, "min_repeats": min_repeats}
@@ -49,15 +49,15 @@ def report(
             "--output names the folder of a rescored run, and nothing is to be rescored.\n"
             "Add a limit such as --ttft 200ms, or leave --output out."
         )
-    loaded = load_run(run)
+    stored = read_run(run)
     if new_slo or new_policy:
-        loaded = load_run(rescore(loaded.stored, new_slo, new_policy, output))
-    stored, state = loaded.stored, loaded.stored.state
+        stored = read_run(rescore(stored, new_slo, new_policy, output))
+    state, verdict = stored.state, stored.state.shown_verdict.worded(describe)
     rebuild_summaries(stored, describe)
     path = write_report(stored)
 
-    typer.echo(f"{state.name} ({state.engine} engine, {state.status}): {loaded.verdict.summary}")
-    for note in loaded.verdict.notes:
+    typer.echo(f"{state.name} ({state.engine} engine, {state.status}): {verdict.summary}")
+    for note in verdict.notes:
         typer.echo(f"  {note}")
     for finding in diagnose(stored):
         typer.echo(f"\n{finding.title}\n  {finding.evidence}\n  Next: {finding.next_step}")

@@ -59,7 +59,7 @@ class Question:
         study = self.study or parse_config(
             {"server": {"model": self.model}, "workload": _ANY_WORKLOAD}, name="plan"
         )
-        return study.model_copy(update={"server": self.settings})
+        return study.with_value("server", self.settings)
 
     def set_load(self, prompt: int | None, output: int | None, concurrency: int | None) -> None:
         """Lay the options that were given over the study's own workload."""

@@ -83,8 +83,7 @@ class Replay:
         self._config = self._study(table, {"sampler": sampler, "trials": trials, "budget": budget})
 
     def run(self, seed: int, observer: Observer | None = None) -> Replayed:
-        experiment = self._config.experiment.model_copy(update={"seed": seed})
-        config = self._config.model_copy(update={"experiment": experiment})
+        config = self._config.with_value("experiment.seed", seed)
         run, clock = MemoryRun.of(config, seed, describe), VirtualClock()
         study = create_study(config, None, "replay")
         mirror = OptunaMirror(study, config, self._screen.baseline.params)
@@ -146,13 +145,9 @@ class Replay:
             }
             if cells:
                 tune[flag] = Dimension(values=tuple(cells[text] for text in sorted(cells)))
-        objective = config.objectives[0].model_copy(update={"metric": SCORE})
-        return config.with_tune(tune).model_copy(
-            update={
-                "engine": config.engine.model_copy(update={"kind": "replay"}),
-                "optimization": config.optimization.model_copy(update={"objectives": (objective,)}),
-            }
-        )
+        objective = config.objectives[0].with_value("metric", SCORE)
+        config = config.with_tune(tune).with_value("engine.kind", "replay")
+        return config.with_value("optimization.objectives", (objective,))
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from optiserve.report.notices import describe
 from optiserve.report.wording import count
 from optiserve.scoring.trial import score_trial
 from optiserve.scoring.verdict import best_of, decide
-from optiserve.store.database import open_study, with_storage
+from optiserve.store.database import open_study
 from optiserve.store.files import DamagedFile, replace_file, write_record, writing
 from optiserve.store.folder import RunFolder
 from optiserve.store.latest import new_stamp
@@ -91,7 +91,7 @@ def _changed(
         subject = f"--{str(key).replace('_', '-')}" if key else "The SLO"
         told = cause or problem["msg"].replace("Input should", "must") + "."
         raise InputError(f"{subject}: {told}\nNothing was rescored.") from None
-    return with_storage(config.model_copy(update=changes), None)
+    return config.model_copy(update=changes).with_value("optimization.storage", None)
 
 
 def _judge_again(stored: StoredRun, config: StudyConfig, result: TrialResult) -> TrialResult:

@@ -187,10 +187,8 @@ class BenchmarkRun(Section):
 
     def at_rate(self, rate: float, requests: int) -> "BenchmarkRun":
         """Return this run with its workload as `requests` Poisson arrivals at `rate` a second."""
-        if self.workload is None:
-            raise ValueError(f"run {self.name} has no workload whose load could be set")
-        workload = self.workload.model_copy(update={"load": Load(rate=rate), "requests": requests})
-        return self.model_copy(update={"workload": workload})
+        paced = self.with_value("workload.load", Load(rate=rate))
+        return paced.with_value("workload.requests", requests)
 
 
 class AdaptiveRepeats(Section):

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -137,6 +137,12 @@ class Section(BaseModel):
     def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
         """Turn the mapping's short forms into fields. `data` is a copy, and may be changed."""
         return data
+
+    def with_value(self, path: str, value: object) -> Self:
+        """Return a copy with `value`, which is not checked, at a dotted path of keys."""
+        key, _, rest = path.partition(".")
+        inner = getattr(self, key).with_value(rest, value) if rest else value
+        return self.model_copy(update={key: inner})
 
     @model_validator(mode="before")
     @classmethod

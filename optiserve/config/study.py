@@ -169,8 +169,7 @@ class StudyConfig(Section):
         finalists, benchmark = analysis.finalist_validation, info.data.get("benchmark")
         if finalists is None or benchmark is None or "repeats" in finalists.model_fields_set:
             return analysis
-        finalists = finalists.model_copy(update={"repeats": benchmark.repeats})
-        return analysis.model_copy(update={"finalist_validation": finalists})
+        return analysis.with_value("finalist_validation.repeats", benchmark.repeats)
 
     @property
     def objectives(self) -> tuple[Objective, ...]:

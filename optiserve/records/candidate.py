@@ -12,6 +12,11 @@ Settings: TypeAlias = Mapping[str, FlagValue]
 """vLLM flags by dashed long name, without the leading `--`."""
 
 
+def as_text(value: FlagValue) -> str:
+    """Return a flag's value as one would type it: text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 @dataclass(frozen=True)
 class Candidate:
     """The tuned values laid over the study's `server` and `env`. The baseline has none."""
@@ -26,8 +31,7 @@ class Candidate:
 
     def __str__(self) -> str:
         pairs = {**self.params, **self.env}.items()
-        shown = (f"{name}={v if isinstance(v, str) else json.dumps(v)}" for name, v in pairs)
-        return " ".join(shown) or "baseline"
+        return " ".join(f"{name}={as_text(value)}" for name, value in pairs) or "baseline"
 
 
 BASELINE = Candidate()

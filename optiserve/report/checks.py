@@ -9,7 +9,6 @@ from optiserve.records.trial import Trial
 from optiserve.report.comparison import Arm
 from optiserve.report.facts import run_suffix
 from optiserve.report.finding import Finding
-from optiserve.report.kernels import kernel_warnings
 from optiserve.report.notices import cause
 from optiserve.report.server_load import server_load, unreached_limits
 from optiserve.report.wording import count, listing
@@ -148,11 +147,12 @@ def slow_client(stored: StoredRun) -> Iterator[Finding]:
 
 
 def missing_kernels(stored: StoredRun) -> Iterator[Finding]:
-    if warnings := kernel_warnings(stored.searched):
+    warnings = (warning for result in stored.searched for warning in result.warnings)
+    if lines := [each.facts["line"] for each in warnings if each.kind is TrialWarning.KERNELS_OFF]:
         yield Finding(
             "kernels",
             "vLLM ran without some of its kernels",
-            " ".join(warning.facts["line"] for warning in warnings),
+            " ".join(dict.fromkeys(lines)),
             "An installation that has them, as vLLM's container image does, may rank the settings "
             "otherwise. Install them as vLLM says, and run the study again with --new.",
         )

@@ -13,7 +13,6 @@ from optiserve.records.failure import FailureKind
 from optiserve.records.notices import TrialWarning, VerdictNote
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import chosen_trial
-from optiserve.report.kernels import kernel_warnings
 from optiserve.report.notices import describe
 from optiserve.report.wording import listing
 from optiserve.store.files import DamagedFile
@@ -108,6 +107,6 @@ def _cautions(stored: StoredRun, result: TrialResult) -> Iterator[str]:
     if verdict and won:
         untested = (VerdictNote.ACCURACY_UNTESTED, VerdictNote.OUTPUT_CHECK_MISSED)
         yield from (describe(notice) for notice in verdict.notices if notice.kind in untested)
-    yield from map(describe, kernel_warnings([result]))
+    yield from (describe(each) for each in result.warnings if each.kind is TrialWarning.KERNELS_OFF)
     if unsent := unsent_switches(stored, [result]):
         yield f"{unsent} Run the study again with --new."

@@ -14,7 +14,6 @@ from optiserve.store.database import (
     storage_errors,
     storage_url,
     study_name,
-    with_storage,
 )
 from optiserve.store.mirror import rebuild_study
 from optiserve.store.stored import StoredRun
@@ -51,7 +50,7 @@ def _url(stored: StoredRun, storage: str | None) -> URL | None:
     fallback = config.optimization.storage
     if fallback is not None:
         fallback = os.environ.get(STORAGE_VARIABLE) or fallback
-    url = storage_url(with_storage(config, storage or fallback), stored.layout)
+    url = storage_url(config.with_value("optimization.storage", storage or fallback), stored.layout)
     # Opening a SQLite file that is not there would make an empty one.
     if url.get_backend_name() != "sqlite" or Path(url.database or "").is_file():
         return url

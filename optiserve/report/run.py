@@ -1,6 +1,5 @@
 """A stored run as data frames, for notebooks and scripts."""
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -14,7 +13,7 @@ from optiserve.records.verdict import WordedVerdict
 from optiserve.report.notices import describe
 from optiserve.scoring.metrics import measured, met
 from optiserve.store.files import DamagedFile
-from optiserve.store.stored import StoredRun, read_run
+from optiserve.store.stored import StoredRun
 from optiserve.store.tables import Row, metrics_row, repeat_rows, settings_row, trial_row
 
 if TYPE_CHECKING:
@@ -136,11 +135,6 @@ class Run:
         frame = pd.DataFrame(list(rows))
         frame = frame.reindex(columns=list(dict.fromkeys([*always, *frame.columns])))
         return frame.assign(engine=self.stored.state.engine)
-
-
-def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Open a run folder, finished or not. A study's folder means its latest run."""
-    return Run(read_run(Path(folder)))
 
 
 def _or_nan(value: float | None) -> float:

@@ -1,10 +1,9 @@
 """Numbers and settings as a reader wants them, the same in the terminal and on the page."""
 
-import json
 import math
 from collections.abc import Sequence
 
-from optiserve.records.candidate import FlagValue
+from optiserve.records.candidate import FlagValue, as_text
 
 
 def number(value: float | None) -> str:
@@ -24,9 +23,7 @@ def duration(seconds: float) -> str:
 
 
 def setting(value: FlagValue) -> str:
-    if value is None:
-        return "unset"
-    return value if isinstance(value, str) else json.dumps(value)
+    return "unset" if value is None else as_text(value)
 
 
 def listing(items: Sequence[str]) -> str:

@@ -16,11 +16,6 @@ _CONNECT_ARGS = {"sqlite": {"timeout": 120}, "postgresql": {"connect_timeout": 1
 """Seconds to wait. A dashboard, a backup or a notebook may hold SQLite's lock for a while."""
 
 
-def with_storage(config: StudyConfig, storage: str | None) -> StudyConfig:
-    optimization = config.optimization.model_copy(update={"storage": storage})
-    return config.model_copy(update={"optimization": optimization})
-
-
 def public_url(url: URL) -> str:
     """Return the URL without its password and query, for messages."""
     return url.set(query={}).render_as_string(hide_password=True)

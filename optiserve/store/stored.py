@@ -39,7 +39,7 @@ class StoredRun:
     @cached_property
     def config(self) -> StudyConfig:
         # Earlier releases left the run's own seed out of `study.yaml`, or wrote another there.
-        return with_seed(load_stored(self.layout.study), self.state.seed)
+        return load_stored(self.layout.study).with_value("experiment.seed", self.state.seed)
 
     @cached_property
     def flag_help(self) -> FlagHelp | None:
@@ -55,9 +55,6 @@ class StoredRun:
     def missing(self) -> list[MissingTrial]:
         """The part of `damaged` that was deleted."""
         return [each for each in self.damaged if isinstance(each, MissingTrial)]
-
-    def folder_of(self, result: TrialResult) -> Path:
-        return self.layout.trial(result.trial, self.search_length)
 
     def levels(self, result: TrialResult, repeat: Repeat) -> list[LoadLevel]:
         """Return every request of one repeat, with the windows that it was measured over."""
@@ -75,11 +72,6 @@ class StoredRun:
             )
         ended = result.failure if result.failure and not result.failure.kind.is_judgement else None
         return Evidence(**result.launch_facts(failure=ended), loads=loads)
-
-
-def with_seed(config: StudyConfig, seed: int) -> StudyConfig:
-    experiment = config.experiment.model_copy(update={"seed": seed})
-    return config.model_copy(update={"experiment": experiment})
 
 
 def find_run(path: Path) -> Layout:

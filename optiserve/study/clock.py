@@ -77,14 +77,10 @@ class Clock:
 
 
 class VirtualClock(Clock):
-    """A clock that stands still while anything computes, then jumps to the end of the next step.
+    """A clock that stands still while anything computes, then jumps to the end of the next step."""
 
-    With `charge_compute`, the driver's own work takes as long as it really did.
-    """
-
-    def __init__(self, charge_compute: bool = False) -> None:
+    def __init__(self) -> None:
         self._time = 0.0
-        self._charge_compute = charge_compute
         self._awaited = 0
         self._sleepers: list[tuple[float, int, asyncio.Future[None]]] = []
         self._order = itertools.count()
@@ -103,11 +99,7 @@ class VirtualClock(Clock):
         await alarm
 
     async def compute(self, work: Callable[[], T]) -> T:
-        began = time.perf_counter()
-        result = work()
-        if self._charge_compute:
-            await self.elapse(time.perf_counter() - began)
-        return result
+        return work()
 
     def _ticks(self) -> float:
         return self._time

@@ -62,6 +62,5 @@ def cut_workers(config: StudyConfig, gpus: Sequence[Gpu]) -> tuple[list[Slot], l
     if config.auto_tune and execution.mode == "local_parallel" and not sized:
         planner = Planner.for_study(config, Machine(tuple(gpus)))
         size = fewest_gpus(config, planner, len(gpus) or config.engine.count)
-        allocation = allocation.model_copy(update={"gpus_per_trial": size})
-        execution = execution.model_copy(update={"gpu_allocation": allocation})
-    return local_slots(config.model_copy(update={"execution": execution}), gpus)
+        config = config.with_value("execution.gpu_allocation.gpus_per_trial", size)
+    return local_slots(config, gpus)

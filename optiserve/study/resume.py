@@ -17,7 +17,7 @@ from optiserve.store.claim import Claim, differences, find_newest
 from optiserve.store.folder import lacks_report, rebuild_summaries
 from optiserve.store.latest import link_latest
 from optiserve.store.layout import Layout
-from optiserve.store.stored import StoredRun, find_run, read_run, read_state, with_seed
+from optiserve.store.stored import StoredRun, find_run, read_run, read_state
 from optiserve.study.observer import Observer
 
 Notify = Callable[[Notice], None]
@@ -88,7 +88,7 @@ def resumed_study(config: StudyConfig, stored: StoredRun, notify: Notify) -> Stu
         notify(StudyNotice.SEED_KEPT(where=where, kept=stored.state.seed, asked=asked))
     # The planner may propose otherwise today, and these results belong to the old space.
     config = config.with_tune(stored.config.tune) if config.auto_tune else config
-    return with_seed(config, stored.state.seed)
+    return config.with_value("experiment.seed", stored.state.seed)
 
 
 def matches(layout: Layout, identity: Mapping[str, str], notify: Notify, named: bool) -> bool:

@@ -29,7 +29,7 @@ from optiserve.store.database import check_storage, open_study
 from optiserve.store.files import replace_file, write_record
 from optiserve.store.folder import RunFolder
 from optiserve.store.mirror import OptunaMirror
-from optiserve.store.stored import read_run, with_seed
+from optiserve.store.stored import read_run
 from optiserve.study.clock import Clock, VirtualClock
 from optiserve.study.context import Context
 from optiserve.study.identity import common_identity
@@ -116,7 +116,7 @@ def run_session(
         else:
             seed = config.experiment.seed
             seed = secrets.randbits(32) if seed is None else seed
-            config = with_seed(predictor.resolve_space(setup.flag_help), seed)
+            config = predictor.resolve_space(setup.flag_help).with_value("experiment.seed", seed)
             claim = claim_new(study_folder(config))
             stack.callback(claim.release)
             run = RunFolder(claim.layout, _first_state(config, seed, identity, machines), describe)

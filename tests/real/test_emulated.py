@@ -9,7 +9,7 @@ from tests.emulated import machine
 from tests.emulated.card import load_card
 from tests.real.servers import serving
 from tests.real.studies import run_real
-from tests.studies import merged, run_program
+from tests.studies import folder_of, merged, run_program
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
@@ -84,7 +84,7 @@ def test_both_parallel_layouts_start_and_are_measured(tmp_path, h100s):
         assert (result.state, result.devices) == ("complete", ["0", "1"])
         assert result.repeats[0].counters.prefix_queries >= 24 * 640
         assert result.repeats[0].gpu.watts > 2 * 70
-    assert "(ApiServer_1 " in (run.folder_of(replicas) / "server.log").read_text()
+    assert "(ApiServer_1 " in (folder_of(run, replicas) / "server.log").read_text()
     # Each of two GPUs holds half of the weights and half of every token's cache.
     assert sharded.server.weights_gib == pytest.approx(replicas.server.weights_gib / 2, rel=0.01)
     assert sharded.server.kv_cache_tokens > 2 * replicas.server.kv_cache_tokens

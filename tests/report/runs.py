@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from optiserve.cli.main import app
 from optiserve.store.files import write_record
 from optiserve.store.stored import read_run
-from tests.studies import run_simulated
+from tests.studies import folder_of, run_simulated
 
 ONCE = {"benchmark": {"repeats": 1}, "analysis": {"finalist_validation": False}}
 
@@ -24,7 +24,7 @@ def quick_run(folder, **sections):
 def rewrite(stored, change, **state):
     """Pass each stored trial through `change`, for what the simulator never does."""
     for result in (*stored.searched, *stored.reruns):
-        write_record(stored.folder_of(result) / "trial.json", change(result))
+        write_record(folder_of(stored, result) / "trial.json", change(result))
     write_record(stored.layout.state, replace(stored.state, **state))
     return read_run(stored.layout.folder)
 

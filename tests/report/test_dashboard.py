@@ -18,6 +18,7 @@ from optiserve.store.stored import read_run
 from optiserve.study.observer import Observer
 from tests import studies
 from tests.report.runs import ONCE, command, quick_run
+from tests.studies import folder_of
 
 
 def api(url, path=""):
@@ -57,7 +58,7 @@ def test_the_program_serves_trials_and_artifacts_on_loopback(copied):
             ]
             (log,) = (each for each in best["artifacts"] if each["filename"] == "server.log")
             path = f"/artifacts/{best['study_id']}/{best['trial_id']}/{log['artifact_id']}"
-            written = (copied.folder_of(copied.searched[3]) / "server.log").read_text()
+            written = (folder_of(copied, copied.searched[3]) / "server.log").read_text()
             assert api(url, path).text == written
             assert "Optuna Dashboard" in api(url, "/dashboard").text
             program.send_signal(signal.SIGINT)

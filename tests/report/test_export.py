@@ -15,6 +15,7 @@ from optiserve.report.html import write_report
 from optiserve.store.stored import read_run
 from optiserve.study.loading import load_config
 from tests.report.runs import command, quick_run, rewrite
+from tests.studies import folder_of
 
 AWKWARD = 'it\'s $(id) `id` "$HOME" <b>;\nx: é'
 KEY, TOKEN, PASSWORD = "sk-0123456789abcdef", "hf_" + "a" * 34, "hunter2hunter2"
@@ -222,7 +223,7 @@ def test_bad_requests_are_told(copied, tmp_path):
         export_trial(copied, "command", 9)
     with pytest.raises(InputError, match="Cannot write"):
         command("export", copied.layout.folder, "-o", tmp_path / "absent" / "file")
-    (copied.folder_of(copied.searched[3]) / "trial.json").write_text("{")
+    (folder_of(copied, copied.searched[3]) / "trial.json").write_text("{")
     with pytest.raises(InputError, match=r"0003/trial\.json cannot be read"):
         command("export", copied.layout.folder)
 

@@ -13,7 +13,7 @@ from optiserve.report.export import export_trial
 from optiserve.report.html import write_report
 from optiserve.store.stored import read_run
 from tests.report.runs import command, quick_run, rewrite, small_run
-from tests.studies import ROOT, run_here
+from tests.studies import ROOT, folder_of, run_here
 
 MARKUP = "</script><img src=x onerror=console.error(1)><b>bold</b><a href='x'>link</a>"
 NAME = "<img src=x onerror=console.error(2)>"
@@ -108,7 +108,7 @@ def test_every_kind_of_study_has_a_report(tmp_path, sections, expected):
 def test_an_interrupted_run_has_a_report(copied, trials):
     stored = rewrite(copied, lambda result: result, status="interrupted", verdict=None)
     for result in (*stored.searched[trials:], *stored.reruns[1:]):
-        shutil.rmtree(stored.folder_of(result))
+        shutil.rmtree(folder_of(stored, result))
     text = text_of(read_run(stored.layout.folder))
     assert "Interrupted: no verdict" in text
     assert ("no verdict has confirmed" in text) == (trials > 0)
@@ -116,8 +116,8 @@ def test_an_interrupted_run_has_a_report(copied, trials):
 
 def test_damaged_trial_files_are_named_and_the_rest_is_shown(copied):
     for result in (copied.baseline, copied.searched[3], copied.reruns[0]):
-        (copied.folder_of(result) / "trial.json").write_text('{"trial": ')
-    shutil.rmtree(copied.folder_of(copied.searched[2]) / "benchmarks")
+        (folder_of(copied, result) / "trial.json").write_text('{"trial": ')
+    shutil.rmtree(folder_of(copied, copied.searched[2]) / "benchmarks")
     copied.layout.vllm_flags.write_text("{")
     copied.layout.table.unlink()
     done = command("report", copied.layout.folder)

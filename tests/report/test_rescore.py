@@ -9,7 +9,7 @@ from optiserve.records.errors import InputError
 from optiserve.report.notices import describe
 from optiserve.store.stored import read_run
 from tests.report.runs import command, quick_run, small_run
-from tests.studies import run_here, simulated_study
+from tests.studies import folder_of, run_here, simulated_study
 
 
 def snapshot(folder):
@@ -82,7 +82,7 @@ def test_a_searched_capacity_is_not_passed_off_as_the_new_slos(tmp_path):
 
 
 def test_a_trial_whose_requests_are_lost_is_left_unranked(copied):
-    next(copied.folder_of(copied.searched[1]).rglob("requests.json.gz")).write_bytes(b"")
+    next(folder_of(copied, copied.searched[1]).rglob("requests.json.gz")).write_bytes(b"")
     again = read_run(rescore(copied, {"ttft": "none"}, {}))
     assert again.config.slo.ttft is None
     assert [result.state for result in again.searched[:3]] == ["complete", "failed", "complete"]

@@ -7,6 +7,7 @@ import optiserve
 from optiserve.report import figures
 from optiserve.report.curves import CurvePoint, knee, pareto_front, time_by_phase
 from tests.report.runs import quick_run, rewrite
+from tests.studies import folder_of
 
 
 def test_the_frames_agree_with_each_other(finished):
@@ -30,7 +31,7 @@ def test_the_optuna_study_opens_after_a_move_and_without_its_database(copied):
     expected = [trial.values for trial in stored.trials]
 
     copied.layout.database.unlink()
-    shutil.rmtree(copied.folder_of(copied.searched[1]))
+    shutil.rmtree(folder_of(copied, copied.searched[1]))
     with pytest.warns(UserWarning, match="trials/0001/trial.json"):
         rebuilt = optiserve.load_run(copied.layout.folder).optuna_study
     assert [trial.values for trial in rebuilt.trials] == [expected[0], None, *expected[2:]]
@@ -109,6 +110,6 @@ def test_the_phases_add_up_to_the_time_taken(finished):
 
 
 def test_lost_requests_are_left_out_with_a_warning(copied):
-    shutil.rmtree(copied.folder_of(copied.searched[1]) / "benchmarks")
+    shutil.rmtree(folder_of(copied, copied.searched[1]) / "benchmarks")
     with pytest.warns(UserWarning, match="cannot be read"):
         assert set(optiserve.load_run(copied.layout.folder).requests.trial) == {0, 2, 3}

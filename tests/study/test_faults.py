@@ -11,7 +11,7 @@ from optiserve.records.failure import FailureKind
 from optiserve.store import database
 from optiserve.study.loading import parse_config
 from optiserve.study.observer import Observer
-from tests.studies import latest, result_of, run_here, simulated_study, standin_study
+from tests.studies import folder_of, latest, result_of, run_here, simulated_study, standin_study
 
 ONE_TRIAL = {"max-num-seqs": {"values": [8]}}
 
@@ -21,7 +21,7 @@ def test_fault_05_a_port_race_is_retried_and_scored(tmp_path, standin):
     run = run_here(standin_study(tmp_path, standin, faults, tune=ONE_TRIAL))
     trial = run.searched[1]
     assert (trial.state, trial.attempts, run.state.verdict.winner) == ("complete", 2, 1)
-    assert "already in use" in (run.folder_of(trial) / "attempt-1/server.log").read_text()
+    assert "already in use" in (folder_of(run, trial) / "attempt-1/server.log").read_text()
 
 
 def test_fault_10_out_of_memory_under_load_is_never_recommended(tmp_path, standin):
@@ -70,7 +70,7 @@ def test_fault_14_two_errors_in_100_pass_a_2_percent_limit_and_three_do_not(tmp_
     assert (accepted.state, metrics.failed) == ("complete", 2)
     assert accepted.score == pytest.approx(98 / metrics.seconds)
     assert (pruned.failure.kind, pruned.score) == (FailureKind.FAILED_REQUESTS, None)
-    (failed,) = run.folder_of(pruned).rglob("failed_requests.json")
+    (failed,) = folder_of(run, pruned).rglob("failed_requests.json")
     assert len(json.loads(failed.read_text())) == 3
 
 
@@ -102,7 +102,7 @@ def test_fault_23_one_reason_for_every_launch_stops_the_study_early(tmp_path, st
     assert len(standin.launches()) == 4
     assert (run.state.status, run.state.verdict.winner) == ("failed", None)
     assert "libcudart is missing" in run.state.verdict.summary
-    assert "--max-num-seqs 5" in (run.folder_of(run.searched[1]) / "server.log").read_text()
+    assert "--max-num-seqs 5" in (folder_of(run, run.searched[1]) / "server.log").read_text()
 
 
 class LockDatabase(Observer):

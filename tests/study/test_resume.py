@@ -13,7 +13,15 @@ from optiserve.store.files import write_record
 from optiserve.store.stored import read_run
 from optiserve.study.loading import parse_config
 from optiserve.study.observer import Observer
-from tests.studies import latest, merged, result_of, run_here, simulated_study, standin_study
+from tests.studies import (
+    folder_of,
+    latest,
+    merged,
+    result_of,
+    run_here,
+    simulated_study,
+    standin_study,
+)
 from tests.study.watch import Halted, Watch, halted
 
 
@@ -171,7 +179,7 @@ def test_answers_to_other_quality_prompts_are_never_compared(study):
     stored = read_run(latest(study))
     (rerun,) = stored.reruns
     answered = replace(rerun, completions=[Completion("a", ["a"], [{"a": 0.0}])] * 2)
-    write_record(stored.folder_of(rerun) / "trial.json", answered)
+    write_record(folder_of(stored, rerun) / "trial.json", answered)
     with pytest.raises(InputError, match=r"another quality\.prompts"):
         run_here(merged(study, {"quality": {"prompts": ["one"]}}))
     assert run_here(study).layout.folder == stored.layout.folder

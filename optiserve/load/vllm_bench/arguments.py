@@ -7,7 +7,7 @@ from pathlib import Path
 
 from optiserve.config.benchmark import BenchmarkRun, Workload
 from optiserve.config.study import StudyConfig
-from optiserve.records.candidate import FlagValue
+from optiserve.records.candidate import FlagValue, as_text
 from optiserve.records.errors import InputError
 from optiserve.records.load import Target, Tokenizer
 
@@ -73,9 +73,9 @@ def render(chosen: Mapping[str, FlagValue]) -> list[str]:
         if value is True:
             words.append(f"--{name}")
         elif isinstance(value, list):
-            words += [f"--{name}", *map(_word, value)] if value else []
+            words += [f"--{name}", *map(as_text, value)] if value else []
         elif value is not False:
-            word = _word(value)
+            word = as_text(value)
             words += [f"--{name}={word}"] if word.startswith("-") else [f"--{name}", word]
     return words
 
@@ -139,7 +139,3 @@ def _own_seed(run: BenchmarkRun) -> int:
         return int(str(run.args.get("seed", 0)))
     except ValueError:
         raise InputError(f"The seed of the run {run.name!r} must be an integer.") from None
-
-
-def _word(value: FlagValue) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
