@@ -12,12 +12,12 @@ from optiserve.records.errors import InputError, Problem
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_DATA_BYTES = 64_000_000
-"""Of a table to replay, or a model's `config.json`."""
+"""The largest table to replay, and the largest `config.json` of a model."""
 MAX_PIPE_SECONDS = 10
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    """The content of a file or a pipe. Raises `InputError` past a limit, and `OSError`."""
+    """Return the content of a file or a pipe. Raises `InputError` past a limit, and `OSError`."""
     content = bytearray()
     # Opened in the usual way, a pipe that nobody writes to would block for ever.
     with open(path, "rb", 0, opener=lambda name, mode: os.open(name, mode | os.O_NONBLOCK)) as file:

@@ -23,16 +23,18 @@ _VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 
 @dataclass
 class Document:
+    """One YAML document as plain data, with where each part of it was written."""
+
     file: str
     data: Any = None
     lines: dict[str, int] = field(default_factory=dict)
-    """By dotted path; items of a list by their index."""
+    """The line of each key by its dotted path, in which a list's item has its index."""
     variables: dict[str, str] = field(default_factory=dict)
-    """Those that `${VAR}` brought in."""
+    """The variables that `${VAR}` brought in."""
 
 
 def read_text(path: Path) -> str:
-    """The file's text, whatever its byte-order mark and line ends."""
+    """Return a YAML file's text, whatever its byte-order mark and line ends."""
     try:
         raw = read_bytes(path, MAX_FILE_BYTES)
     except (OSError, ValueError) as error:
@@ -56,7 +58,7 @@ def yaml_text(raw: bytes, file: str) -> str:
 
 
 def read_documents(text: str, file: str, environ: Mapping[str, str] | None) -> list[Document]:
-    """Every document in `text` that is not empty. With no `environ`, `${VAR}` stays as written."""
+    """Return the documents that are not empty. With no `environ`, `${VAR}` stays as written."""
     text = re.sub(r"(?s)\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text)  # copied with its code fence
     try:
         try:
@@ -81,7 +83,7 @@ def read_documents(text: str, file: str, environ: Mapping[str, str] | None) -> l
 
 
 def read_document(text: str, file: str, environ: Mapping[str, str] | None) -> Document:
-    """The one mapping that `text` holds."""
+    """Return the one mapping that `text` holds, or raise `InputError`."""
     documents = read_documents(text, file, environ)
     if len(documents) > 1:
         raise InputError(f"{file}:{documents[1].lines['']}: begins a second document. Keep one.")
@@ -91,7 +93,7 @@ def read_document(text: str, file: str, environ: Mapping[str, str] | None) -> Do
 
 
 def escape_variables(text: str) -> str:
-    """Text that reads back as itself, even if it holds `${`."""
+    """Return text that reads back as itself, even if it holds `${`."""
     return text.replace("${", "$${")
 
 

@@ -15,6 +15,8 @@ NOT_A_MAPPING = "must be a mapping: `key: value` lines, indented under it."
 
 @dataclass
 class Draft:
+    """The data that `settings.py` and `defaults.py` complete in place, before it is validated."""
+
     data: dict[str, Any]
     origin: Origin
     base: Path

@@ -13,6 +13,8 @@ _SIZING = ("max-model-len", "gpu-memory-utilization", "max-num-seqs")
 
 @dataclass(frozen=True)
 class Assessment:
+    """The planner's answer for some settings, with the changes that it suggests."""
+
     plan: Plan
     needed: dict[str, FlagValue]
     """The suggestions that `plan` counts on. The others are left to the user's choice."""

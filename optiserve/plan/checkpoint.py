@@ -27,7 +27,7 @@ class HubUnavailable(InputError):
 class Tensor:
     name: str
     dtype: str
-    """As safetensors writes it: `BF16`, `F8_E4M3`, `I32`."""
+    """The type as safetensors names it, such as `BF16`, `F8_E4M3` or `I32`."""
     elements: int
 
 
@@ -57,7 +57,7 @@ def read_folder(folder: Path) -> Checkpoint:
 
 
 def cached_folder(model: str, revision: str | None) -> Path | None:
-    """The model's snapshot in the local Hugging Face cache. It never touches the network."""
+    """Return the model's snapshot in the local Hugging Face cache, without using the network."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(model, "config.json", revision=revision)

@@ -25,7 +25,7 @@ class Problem(ValueError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The sentence that helps most after `word` was not found among `known`."""
+    """Return the sentence that helps most after `word` was not found among `known`."""
     names = sorted(known)
     if close := difflib.get_close_matches(word, names, n=1, cutoff=0.6):
         return f"Did you mean {close[0]}?"

@@ -28,22 +28,22 @@ class Observer:
     """
 
     def notice(self, text: str) -> None:
-        """There is something that the user should know, and that does not stop the study."""
+        """Called with something that the user should know, and that does not stop the study."""
 
     def opened(self, config: StudyConfig, folder: Path, finished_trials: int) -> None:
-        """The run has its folder, and `tune: auto` its space."""
+        """Called once, when the run has its folder and `tune: auto` has its space."""
 
     def started(self, worker: str, trial: Trial) -> None:
-        """An attempt begins."""
+        """Called as each attempt at a trial begins."""
 
     def event(self, worker: str, event: Event) -> None:
-        """A worker's phase changed, or its server or load generator printed something."""
+        """Called when a worker's phase changes, or its server or load generator prints."""
 
     def measured(self, worker: str, trial: Trial, repeat: Repeat) -> None:
-        """A probe, warm-up or repeat ended."""
+        """Called after each probe, warm-up and scored repeat."""
 
     def finished(self, result: TrialResult) -> None:
-        """A trial is stored."""
+        """Called once a trial or a finalist's rerun is stored."""
 
     def standing(self, standing: Standing) -> None:
-        """The study as a whole moved on."""
+        """Called when the study's stage, best trial or time left may have changed."""

@@ -46,7 +46,7 @@ def draw_prompts(
 
 
 def lap_tag(seed: int, lap: int, cache_is_reset: bool) -> str:
-    """What to put before each prompt of one lap through a dataset, to miss the prefix cache.
+    """Return the text to put before each prompt of one lap, so that it misses the prefix cache.
 
     It is the same for the whole lap, so prefixes that the prompts truly share still hit.
     """
@@ -56,7 +56,7 @@ def lap_tag(seed: int, lap: int, cache_is_reset: bool) -> str:
 
 
 def is_on_hub(dataset: str) -> bool:
-    """Whether the `datasets` library must load it: a Hub id, or a folder laid out like one."""
+    """Return whether the `datasets` library must load it: a Hub id, or a folder like one."""
     return not Path(dataset).is_absolute() or Path(dataset).is_dir()
 
 
@@ -150,7 +150,7 @@ def _first(columns: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 
 def _opening(messages: Any) -> str | None:
-    """A conversation up to its first answer, in OpenAI's form or in ShareGPT's."""
+    """Return a conversation up to its first answer, in OpenAI's form or in ShareGPT's."""
     if not isinstance(messages, list):
         return None
     said: list[str] = []

@@ -29,6 +29,8 @@ class Recording:
 
 
 class ReplayEngine:
+    """The `Engine` of `optiserve replay`, which looks each candidate up in a `Recording`."""
+
     def __init__(
         self, recording: Recording, slot: Slot, environment: Mapping[str, str], emit: Emit
     ) -> None:

@@ -34,7 +34,7 @@ class Sheet:
     separator: str
 
     def find(self, name: str) -> int | None:
-        """The column of this name, whatever its case, dashes, underscores or `tune.` prefix."""
+        """Return the column of this name in any case, with dashes, underscores or `tune.`."""
         found = [i for i, title in enumerate(self.header) if title == name]
         found = found or [i for i, title in enumerate(self.header) if plain(title) == plain(name)]
         if len(found) > 1:
@@ -51,7 +51,7 @@ class Sheet:
         return column
 
     def numbers(self, column: int, lines: Sequence[Line]) -> list[int | float | None]:
-        """A column's cells as numbers, None where they are not; one decimal mark serves all."""
+        """Return a column's numbers, with None for other cells. All have one decimal mark."""
         cells = [line.cells[column] for line in lines]
         dots, commas = ([_number(cell, mark) for cell in cells] for mark in ".,")
         if dots == commas:
@@ -69,7 +69,7 @@ class Sheet:
 
     @cached_property
     def _decimal_mark(self) -> str | None:
-        """As the file's unambiguous numbers have it."""
+        """The mark that the file's unambiguous numbers have, or None if they do not settle it."""
         cells = {cell for line in self.lines for cell in line.cells}
         marks = [
             mark
@@ -82,13 +82,13 @@ class Sheet:
 
 
 def plain(name: str) -> str:
-    """A column's name as a dashed flag."""
+    """Return a column's name as a dashed flag."""
     name = re.sub(r"^(tune\.|tune_env\.|--)", "", name.strip().casefold())
     return re.sub(r"[\s_-]+", "-", name)
 
 
 def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
-    """The header is the first row that has the most `wanted` names, so titles may stand above."""
+    """Read a CSV whose header, perhaps under a title, is the row with the most `wanted` names."""
     text = _read_text(path)
     names = {plain(name) for name in wanted}
     head = text.splitlines()[:_HEADER_WITHIN]
@@ -125,7 +125,7 @@ def _read_text(path: Path) -> str:
 
 
 def _split(text: str, separator: str) -> list[Line]:
-    """The rows that hold anything."""
+    """Return the rows that hold anything."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:
         lines = [Line(reader.line_num, [_cell(cell) for cell in row]) for row in reader]
@@ -135,7 +135,7 @@ def _split(text: str, separator: str) -> list[Line]:
 
 
 def _cell(text: str) -> str:
-    """Without padding, colour codes, or the quoting that keeps a spreadsheet from computing it."""
+    """Remove padding, colour codes, and the quoting that keeps a spreadsheet from computing."""
     text = re.sub(r"\0|\x1b\[[\d;]*m", "", unicodedata.normalize("NFKC", text)).strip()
     return re.sub(r"""^'(?=[-=+@\d])|^="(.*)"$""", lambda match: match[1] or "", text)
 

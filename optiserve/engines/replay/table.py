@@ -18,25 +18,25 @@ _RESULTS_COLUMNS = ("engine", "trial", "state", "reason")
 @dataclass(frozen=True)
 class Row:
     index: int
-    """Among the file's data rows, from 0. Of rows with the same settings, the first."""
+    """Its place among the data rows, from 0. Rows with the same settings take the first's."""
     settings: dict[str, FlagValue]
     """An empty cell leaves its setting out."""
     score: float | None
-    """None for a crash."""
+    """It is None for a configuration that crashed."""
 
 
 @dataclass(frozen=True)
 class Table:
     params: list[str]
     rows: list[Row]
-    """Distinct configurations. The first is the baseline."""
+    """The distinct configurations, of which the first is the baseline."""
     notices: list[str]
 
 
 def read_table(
     path: Path, params: Sequence[str], objective: str, *, overlap: bool = False
 ) -> Table:
-    """Rows with the same settings are averaged.
+    """Read the table at `path`, averaging rows that have the same settings.
 
     A `results.csv` needs no `params`. With `overlap`, those that the file lacks are left out.
     """
@@ -91,7 +91,7 @@ def _param_columns(sheet: Sheet, params: Sequence[str], overlap: bool) -> dict[s
 
 
 def _without_footer(sheet: Sheet, columns: list[int]) -> tuple[list[Line], list[str]]:
-    """A total or a note under the table fills no setting, or only a label where others do more."""
+    """Drop the totals and notes under the table, which fill no setting or only a label."""
     lines = list(sheet.lines)
     notices = []
     while len(lines) > 1 and not _is_results(sheet):
@@ -119,7 +119,7 @@ def _values(sheet: Sheet, column: int, lines: list[Line]) -> list[FlagValue]:
 
 
 def _stray_text(sheet: Sheet, column: int, lines: list[Line]) -> str | None:
-    """A word among numbers may be a value such as `auto`, or a slip that costs their order."""
+    """Return a notice for a word among numbers, which may be a value like `auto` or a slip."""
     numbers = sheet.numbers(column, lines)
     words = [
         line for line, n in zip(lines, numbers, strict=True) if n is None and line.cells[column]
@@ -150,7 +150,7 @@ def _scores(sheet: Sheet, column: int, lines: list[Line]) -> list[float | None]:
 
 
 def _fates(sheet: Sheet, lines: list[Line]) -> list[tuple[int, bool]]:
-    """The rows that count, the baseline first, and whether each one's score does."""
+    """Return the rows that count, the baseline first, and whether each one's score does."""
     if not _is_results(sheet):
         return [(index, True) for index in range(len(lines))]
     state, reason = sheet.column("state"), sheet.column("reason")

@@ -57,6 +57,8 @@ def check_simulable(config: StudyConfig) -> None:
 
 
 class SimulatedEngine:
+    """The `Engine` of `kind: simulated`: the planner sizes a server, and the simulator runs it."""
+
     def __init__(
         self,
         config: StudyConfig,

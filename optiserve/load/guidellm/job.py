@@ -19,6 +19,8 @@ ABANDON = "abandon"
 
 @dataclass(frozen=True)
 class Job:
+    """One load for the child to send."""
+
     target: Target
     run: BenchmarkRun
     seed: int
