@@ -33,6 +33,13 @@ def read(tmp_path, content, params=("tokens", "share", "eager"), **options):
         PLAIN.upper().replace(",", " , "),
         PLAIN.replace("False,\n", "False\n") + "Total,,,2180.75\n",
         PLAIN.replace("False,\n", "False,#N/A\n"),
+        PLAIN.replace("True", "Tr\0ue"),
+        pytest.param(
+            GERMAN.replace("speed", "speed;note").replace(
+                "1200,5", '1200,5;"' + "a" * 99_999 + '"'
+            ),
+            id="a long note",
+        ),
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
