@@ -1,9 +1,12 @@
 import os
+import signal
 
 import pytest
 
 # Tests run two at a time, and a small matrix gains nothing from threads.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_ignore_collect(collection_path, config):
