@@ -88,13 +88,13 @@ def test_the_same_command_writes_what_is_left(study, tmp_path, name, fault, stat
 @pytest.mark.slow
 def test_ctrl_c_while_the_workers_end_loses_no_launch_and_a_later_study_is_new(study, tmp_path):
     @contextlib.contextmanager
-    def slow_to_end(config, slots, factory, notify):
+    def slow_to_end(config, slots, factory):
         with local_pool(config, slots, factory) as workers:
             yield workers
         signal.raise_signal(signal.SIGINT)
 
     file = write_study(tmp_path, study)
-    with mock.patch("optiserve.study.session._ray_pool", slow_to_end):
+    with mock.patch("optiserve.study.session.local_workers", slow_to_end):
         assert command("study", file).status == 130
     assert_finished_with_no_launch(study, file)
     with pytest.raises(Halted):
