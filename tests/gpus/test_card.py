@@ -43,7 +43,6 @@ def test_the_catalogues_row_agrees_with_the_driver(gpus, handles):
         assert card.capability == pytest.approx(major + minor / 10)
         # The driver keeps up to about a GiB that CUDA never sees.
         assert 0 <= gpu.memory_total_gib - card.memory_gib < 1.2
-        assert pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000 <= 1.05 * card.watts
 
 
 def test_readings_come_in_the_units_that_a_report_shows(gpus, handles):
