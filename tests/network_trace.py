@@ -1,4 +1,4 @@
-"""Where a command tries to connect, seen by strace inside a network that has only loopback."""
+"""A network that has only loopback, and where a command in it tries to connect."""
 
 import ipaddress
 import os
@@ -11,19 +11,23 @@ import pytest
 _ADDRESS = re.compile(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"')
 
 
-def traced_addresses(command, folder, timeout):
-    """Each address that the command or a descendant bound, connected or sent to, with its calls."""
+def confined(command):
+    """The command in a network of its own, where it can neither reach nor be reached by a host."""
     isolate = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
     missing = [name for name in ("unshare", "strace", "ip") if shutil.which(name) is None]
     if missing or subprocess.run([*isolate, "true"], capture_output=True).returncode:
         assert not os.environ.get("CI"), f"CI needs {missing or 'network namespaces'}"
         pytest.skip("needs strace, ip and a network namespace")
+    return [*isolate, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
+
+
+def traced_addresses(command, folder, timeout):
+    """Each address that the command or a descendant bound, connected or sent to, with its calls."""
     trace = folder / "trace"
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s", "0", "-e", calls, "-o", str(trace)]
-    with_loopback = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     done = subprocess.run(
-        [*isolate, *with_loopback, *strace, *command],
+        confined([*strace, *command]),
         capture_output=True,
         text=True,
         timeout=timeout,

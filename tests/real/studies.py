@@ -1,9 +1,10 @@
 """Studies on real vLLM that two CPU cores get through."""
 
+import subprocess
 from pathlib import Path
 
 from optiserve.store.stored import read_run
-from tests.studies import latest, merged, run_program, write_study
+from tests.studies import latest, merged, optiserve, write_study
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER = {"model": MODEL, "max-model-len": 1024, "dtype": "float32", "enforce-eager": True}
@@ -29,10 +30,11 @@ def real_study(folder, **sections):
     return merged(base, sections)
 
 
-def run_real(folder, study, timeout=1500, env=None):
+def run_real(folder, study, timeout=1500, env=None, wrap=list):
     """Through the command line, as a user would."""
     Path(folder).mkdir(exist_ok=True)
-    done = run_program("study", write_study(folder, study), timeout=timeout, env=env)
+    command = wrap(optiserve("study", write_study(folder, study)))
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=env)
     print(done.stderr, done.stdout)
     assert done.returncode == 0
     return read_run(latest(study))

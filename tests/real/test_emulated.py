@@ -7,6 +7,7 @@ import pytest
 
 from tests.emulated import machine
 from tests.emulated.card import load_card
+from tests.network_trace import confined
 from tests.real.servers import serving
 from tests.real.studies import run_real
 from tests.studies import folder_of, merged, run_program
@@ -77,7 +78,8 @@ def test_both_parallel_layouts_start_and_are_measured(tmp_path, h100s):
     study = emulated_study(
         tmp_path, tune=tune, baseline={"enabled": False}, benchmark={"engine": "vllm"}
     )
-    run = run_real(tmp_path, study, env=h100s)
+    # With data parallelism, vLLM listens on every interface and asks the name server.
+    run = run_real(tmp_path, study, env=h100s, wrap=confined)
     by_size = {result.candidate.params["tensor-parallel-size"]: result for result in run.searched}
     replicas, sharded = by_size[1], by_size[2]
     for result in (replicas, sharded):

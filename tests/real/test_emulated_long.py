@@ -92,12 +92,19 @@ def test_gpt_oss_has_the_same_tpot_on_the_chat_route_as_on_the_plain_one(
     assert metrics["chat"].tpot.p50 == pytest.approx(metrics["plain"].tpot.p50, rel=0.15)
 
 
-def test_a_study_on_official_vllm_reaches_only_loopback(tmp_path, h100s, monkeypatch):
+@pytest.mark.parametrize(
+    ("flag", "expected"),
+    [("tensor-parallel-size", set()), ("data-parallel-size", {"0.0.0.0", "::", "dns"})],
+)
+def test_official_vllm_leaves_loopback_only_as_the_manual_says(
+    tmp_path, h100s, monkeypatch, flag, expected
+):
+    """The exceptions are vLLM's search for free ports, PyTorch's store, and the store's lookup."""
     for name, value in h100s.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("PIP_DISABLE_PIP_VERSION_CHECK", raising=False)
-    study = emulated_study(tmp_path, server={"data-parallel-size": 2})
+    study = emulated_study(tmp_path, server={flag: 2})
     addresses = traced_addresses(optiserve("study", write_study(tmp_path, study)), tmp_path, 900)
     print({address: len(calls) for address, calls in addresses.items()})
     assert result_of(study)["baseline"]["state"] == "complete"
-    assert outside(addresses) == {}
+    assert outside(addresses).keys() == expected

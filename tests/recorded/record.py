@@ -4,12 +4,14 @@ import gzip
 import json
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from optiserve.flags.rendering import render_flags
 from tests.emulated import machine
+from tests.network_trace import confined
 from tests.real.servers import cpu_environment, output_of, serving
 from tests.real.studies import MODEL, SERVER
 from tests.recorded import FOLDER
@@ -87,5 +89,10 @@ def record(build, model, environment, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        record("official", machine.MODEL, machine.environment(scratch, "h100_instant", 2), scratch)
-        record("cpu", MODEL, cpu_environment(), scratch)
+        if sys.argv[1:] == ["official"]:
+            h100s = machine.environment(scratch, "h100_instant", 2)
+            record("official", machine.MODEL, h100s, scratch)
+        else:
+            # The data-parallel server listens on every interface and asks the name server.
+            subprocess.run(confined([sys.executable, "-m", __spec__.name, "official"]), check=True)
+            record("cpu", MODEL, cpu_environment(), scratch)
