@@ -5,10 +5,12 @@ import contextlib
 import functools
 import json
 import socket
+import time
 
 import pytest
 import ray
 
+from optiserve.cluster.connection import existing_ray
 from optiserve.cluster.datasets import local_files, relocate
 from optiserve.cluster.placement import cluster_nodes
 from optiserve.cluster.pool import ray_workers
@@ -46,6 +48,15 @@ def refusal(standin, address, **execution):
     return str(caught.value)
 
 
+def wait_until_free(cluster):
+    """Ray releases an earlier test's GPUs a moment after that test has ended."""
+    deadline = time.monotonic() + 60
+    with existing_ray(cluster.address, "the test"):
+        while any(node.free_gpus < node.gpus for node in cluster_nodes()):
+            assert time.monotonic() < deadline, cluster_nodes()
+            time.sleep(0.1)
+
+
 def test_a_wrong_address_is_named(standin):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -77,6 +88,7 @@ def test_what_no_node_can_meet_is_refused_with_the_nodes(standin, cluster):
 
 @pytest.mark.slow
 def test_workers_reserve_like_gpus_and_get_their_nodes_environment(standin, cluster, monkeypatch):
+    wait_until_free(cluster)
     monkeypatch.setenv("STANDIN_NODE", "driver")
     notices = []
 
