@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from optiserve.config.benchmark import Benchmark
 from optiserve.config.dump import dump_config
-from optiserve.config.study import Slo, StudyConfig
+from optiserve.config.slo import Slo
+from optiserve.config.study import StudyConfig
 from optiserve.records.errors import InputError
 from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.notices import Notice, VerdictNote

@@ -1,7 +1,6 @@
 """The demand that every trial meets: workloads, runs and repeats."""
 
 import contextlib
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias
 
@@ -9,8 +8,8 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    InstanceOf,
     ValidationInfo,
-    model_serializer,
     model_validator,
 )
 
@@ -26,98 +25,21 @@ from optiserve.config.fields import (
     lowered,
     whole_number,
 )
+from optiserve.config.workload import Pacing, Workload
 from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import Problem, suggestion
 from optiserve.records.load import GeneratorSpec
+from optiserve.records.traffic import Load
 
 DEFAULT_REPEATS = 3
 _ADAPTIVE_REPEATS = (2, 4)
 """The defaults of `min_repeats` and `repeats` with `adaptive_repeats`, which needs them apart."""
-_REQUESTS_PER_STREAM, _RATE_SECONDS, _LEAST_REQUESTS, _CAPACITY_REQUESTS = 8, 60, 32, 200
-"""These size a workload that gives no `requests`, so that ramp-up is a small part of it."""
 MAX_TEMPERATURE = 2
 OPTION_KEYS = ("profile", "constraints", "data", "args")
 """The keys of a run that hold a load generator's own options."""
 TEXT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
 DATA_PATH_KEYS = ("path", "source", "dataset-path")
 """The load generators' own options that may name a local file."""
-
-
-class Load(Section):
-    """A number of streams, a Poisson rate, or with neither the highest rate inside the SLO."""
-
-    concurrency: Count | None = None
-    rate: Annotated[Number, Field(gt=0)] | None = None
-
-    @classmethod
-    def as_mapping(cls, written: object) -> object:
-        if lowered(written) == "capacity":
-            return {}
-        if not isinstance(written, dict) or sum(v is not None for v in written.values()) > 1:
-            raise Problem("must be one of {concurrency: N}, {rate: R} and capacity.")
-        return written
-
-    @model_serializer
-    def _written(self) -> dict[str, int | float] | str:
-        if self.concurrency is not None:
-            return {"concurrency": self.concurrency}
-        return "capacity" if self.rate is None else {"rate": self.rate}
-
-
-class Workload(Section):
-    """Traffic in terms that every load generator, and the simulator, can produce."""
-
-    prompt_tokens: Count | None = None
-    """The length with the shared prefix. Only with a dataset may either length be None."""
-    output_tokens: Count | None = None
-    shared_prefix_tokens: Annotated[Integer, Field(ge=0)] = 0
-    dataset: Text | None = None
-    """The absolute path of a file of prompts, or the id of a dataset on the Hub."""
-    adapters: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
-    requests: Count | None = None
-    load: Load = Field(default_factory=Load)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.dataset is not None:
-            if self.shared_prefix_tokens:
-                raise Problem("cannot be added to a dataset. Remove it.", "shared_prefix_tokens")
-        elif self.prompt_tokens is None or self.output_tokens is None:
-            raise Problem("needs prompt_tokens and output_tokens, or a dataset.")
-        elif self.shared_prefix_tokens >= self.prompt_tokens:
-            raise Problem(
-                f"must be under prompt_tokens ({self.prompt_tokens}), which includes the prefix.",
-                "shared_prefix_tokens",
-            )
-        return self
-
-    @property
-    def concurrency(self) -> int | None:
-        return self.load.concurrency
-
-    @property
-    def rate(self) -> float | None:
-        return self.load.rate
-
-    @property
-    def capacity(self) -> bool:
-        return self.concurrency is None and self.rate is None
-
-    @property
-    def request_count(self) -> int:
-        """The number of requests to send: `requests`, or a default that suits the load."""
-        if self.requests is not None:
-            return self.requests
-        if self.concurrency is not None:
-            return max(_LEAST_REQUESTS, _REQUESTS_PER_STREAM * self.concurrency)
-        if self.rate is not None:
-            return max(_LEAST_REQUESTS, math.ceil(_RATE_SECONDS * self.rate))
-        return _CAPACITY_REQUESTS
-
-    @property
-    def arrival_seconds(self) -> float:
-        """How long the requests take to arrive, or 0 if they are not paced."""
-        return self.request_count / self.rate if self.rate else 0.0
 
 
 Generator: TypeAlias = GeneratorSpec[Any, "BenchmarkRun"]
@@ -164,7 +86,12 @@ class BenchmarkRun(Section):
     data: Annotated[tuple[Options, ...], BeforeValidator(listed)] = ()
     args: Options = Field(default_factory=dict)
 
+    drawn: InstanceOf[Load] | None = Field(default=None, exclude=True, repr=False)
+    """The workload's requests for one measurement. The driver draws them, so no worker reads a
+    trace or a dataset."""
+
     other_keys = tuple(Workload.model_fields)
+    derived_keys = ("drawn",)
 
     @classmethod
     def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -186,8 +113,8 @@ class BenchmarkRun(Section):
         return self
 
     def at_rate(self, rate: float, requests: int) -> "BenchmarkRun":
-        """Return this run with its workload as `requests` Poisson arrivals at `rate` a second."""
-        paced = self.with_value("workload.load", Load(rate=rate))
+        """Return this run with its workload as `requests` arrivals at `rate` a second."""
+        paced = self.with_value("workload.load", Pacing(rate=rate))
         return paced.with_value("workload.requests", requests)
 
 

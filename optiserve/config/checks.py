@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Iterator
 
-from optiserve.config.benchmark import Generators, Workload
+from optiserve.config.benchmark import Generators
 from optiserve.config.dimension import is_number
 from optiserve.config.fields import listed
 from optiserve.config.flag_checks import written_values
@@ -19,6 +19,7 @@ from optiserve.config.notices import notices
 from optiserve.config.secret_forms import is_distinctive
 from optiserve.config.secrets import secrets_in
 from optiserve.config.study import StudyConfig
+from optiserve.config.workload import Workload
 from optiserve.flags.parallelism import PARALLEL_SIZES
 from optiserve.flags.rendering import render_flags
 from optiserve.records.candidate import FlagValue

@@ -6,12 +6,13 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from optiserve.config.benchmark import DATA_PATH_KEYS, Workload
+from optiserve.config.benchmark import DATA_PATH_KEYS
 from optiserve.config.draft import Draft, absolute, default, existing, inside, section
 from optiserve.config.execution import COMMAND_KEYS
 from optiserve.config.fields import listed, lowered
 from optiserve.config.optimization import EXHAUSTIVE_SAMPLERS
 from optiserve.config.settings import REMOTE_NAME
+from optiserve.config.workload import Workload
 from optiserve.records.errors import Problem, suggestion
 
 DEFAULT_GENERATOR = "guidellm"

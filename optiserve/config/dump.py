@@ -34,6 +34,8 @@ def unredacted_data(config: StudyConfig) -> dict[str, Any]:
     # The default objective depends on whether the planner goes on to tune the GPU count.
     if not config.auto_tune:
         data["optimization"]["objectives"] = [each.model_dump() for each in config.objectives]
+    if config.slo and not config.slo.limits:
+        del data["slo"]  # Only the classes of a mix have one.
     data["analysis"].setdefault("finalist_validation", False)
     return _without_empties(data)
 
@@ -86,6 +88,7 @@ def _without_empties(data: dict[str, Any]) -> dict[str, Any]:
     """Drop our own empty lists and mappings. What passes through to other programs is kept."""
     runs = data["benchmark"]["runs"]
     workloads = [run["workload"] for run in runs if "workload" in run]
+    workloads += [each for workload in workloads for each in workload["mix"]]
     execution = data["execution"]
     ours = [*workloads, *runs, execution["gpu_allocation"], execution, data["optimization"]]
     for mapping in (*ours, data["quality"], data):

@@ -123,10 +123,13 @@ class Section(BaseModel):
 
     other_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that a file may hold here besides the fields: short forms and older names."""
+    derived_keys: ClassVar[tuple[str, ...]] = ()
+    """The fields that optiserve fills in, and that no file may hold."""
 
     @classmethod
     def written_keys(cls) -> set[str]:
-        return {*cls.model_fields, *cls.other_keys}
+        fields = (name for name in cls.model_fields if name not in cls.derived_keys)
+        return {*fields, *cls.other_keys}
 
     @classmethod
     def as_mapping(cls, written: object) -> object:

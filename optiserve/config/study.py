@@ -11,7 +11,6 @@ from pydantic import (
     Field,
     InstanceOf,
     ValidationInfo,
-    field_serializer,
     field_validator,
     model_validator,
 )
@@ -23,16 +22,15 @@ from optiserve.config.fields import (
     Count,
     Duration,
     Integer,
-    Limit,
     Name,
     Number,
     Section,
-    Share,
     Text,
     listed,
     lowered,
 )
 from optiserve.config.optimization import Analysis, Objective, Optimization
+from optiserve.config.slo import Slo
 from optiserve.flags.parallelism import PARALLEL_SIZES, gpus_needed
 from optiserve.records.candidate import BASELINE, Candidate, FlagValue, Launch, Settings
 from optiserve.records.engine import CAPABILITIES, Capabilities
@@ -59,31 +57,6 @@ class Experiment(Section):
     name: Name
     output_dir: Path
     seed: Integer | None = None
-
-
-class Slo(Section):
-    """Limits on each request, in seconds, and the share of requests that must meet them all."""
-
-    ttft: Limit | None = None
-    tpot: Limit | None = None
-    e2e: Limit | None = None
-    attainment: Annotated[Share, Field(gt=0, le=1)] = 0.95
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not (self.ttft or self.tpot or self.e2e):
-            raise Problem("needs at least one of ttft, tpot and e2e.")
-        return self
-
-    @property
-    def limits(self) -> dict[str, float]:
-        """The limits that are set, by name."""
-        every = {"ttft": self.ttft, "tpot": self.tpot, "e2e": self.e2e}
-        return {name: limit for name, limit in every.items() if limit is not None}
-
-    @field_serializer("ttft", "tpot", "e2e")
-    def _with_unit(self, limit: float | None) -> str | None:
-        return None if limit is None else f"{limit}s"
 
 
 class Baseline(Section):
@@ -149,9 +122,9 @@ class StudyConfig(Section):
     tune_env: dict[str, Dimension] = Field(default_factory=dict)
     auto_tune: bool = False
     """The planner has yet to propose a space; until then `tune` holds only the user's entries."""
-    slo: Slo | None = None
     optimization: Optimization
     benchmark: Benchmark
+    slo: Slo | None = Field(default=None, validate_default=True)
     baseline: Baseline = Field(default_factory=Baseline)
     analysis: Analysis = Field(default_factory=Analysis, validate_default=True)
     timeouts: Timeouts = Field(default_factory=Timeouts)
@@ -162,6 +135,15 @@ class StudyConfig(Section):
     quality: Quality = Field(default_factory=Quality)
     notices: tuple[str, ...] = Field(default=(), exclude=True)
     origin: InstanceOf[Origin] = Field(default_factory=Origin, exclude=True, repr=False)
+
+    @field_validator("slo")
+    @classmethod
+    def _with_classes(cls, slo: Slo | None, info: ValidationInfo) -> Slo | None:
+        runs = info.data["benchmark"].runs if "benchmark" in info.data else ()
+        classes = [each for run in runs if run.workload for each in run.workload.mix]
+        if not (own := {each.name: each.slo for each in classes if each.slo}):
+            return slo
+        return (slo or Slo.model_construct()).model_copy(update={"classes": own})
 
     @field_validator("analysis")
     @classmethod

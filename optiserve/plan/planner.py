@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from optiserve.config.benchmark import Workload
 from optiserve.config.study import StudyConfig
+from optiserve.config.workload import Workload
 from optiserve.flags import versions
 from optiserve.gpus.catalogue import CARDS, GIB
 from optiserve.plan import rules

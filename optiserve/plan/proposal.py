@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from optiserve.config.benchmark import Workload
 from optiserve.config.dimension import Dimension
 from optiserve.config.study import StudyConfig
+from optiserve.config.workload import Workload
 from optiserve.flags import versions
 from optiserve.flags.help import FlagHelp
 from optiserve.flags.parallelism import PARALLEL_SIZES

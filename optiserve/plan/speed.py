@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from optiserve.config.benchmark import Workload
-from optiserve.config.study import Slo
+from optiserve.config.slo import Slo
+from optiserve.config.workload import Workload
 from optiserve.plan.step_time import StepTime
 
 ROUNDS = 10

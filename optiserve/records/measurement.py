@@ -84,6 +84,8 @@ class Measurement:
     warnings: list[Notice] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     """Text to keep beside it by file name, such as the load generator's raw JSON."""
+    delayed: str | None = None
+    """How the client delayed this load, and what it needs. Such a load is never scored."""
 
 
 @dataclass(frozen=True)

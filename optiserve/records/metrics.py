@@ -34,6 +34,8 @@ class Metrics:
     """The requests that met or missed the SLO: all but those cut off while still inside it."""
     misses: dict[str, int] = field(default_factory=dict)
     """Requests past each limit (`ttft`, `tpot`, `e2e`), and under `errors` those that failed."""
+    classes: dict[str, "Metrics"] = field(default_factory=dict)
+    """For a mix, each class's own figures, judged by its own SLO."""
 
     @property
     def attainment(self) -> float:

@@ -30,6 +30,10 @@ class Request:
     dispatch_delay: float = 0.0
     """How late the client sent it, in an open loop."""
     error: str | None = None
+    group: str | None = None
+    """The name of its class in a mix."""
+    turn: int = 0
+    """How many requests of its session this load had sent before it."""
 
     @property
     def end(self) -> float:

@@ -9,6 +9,7 @@ from optiserve.records.machine import Machine
 from optiserve.records.notices import (
     Notice,
 )
+from optiserve.records.traffic import Profile
 from optiserve.records.trial import Trial
 from optiserve.records.verdict import Verdict
 
@@ -50,6 +51,8 @@ class RunState:
     effective: dict[str, FlagValue] = field(default_factory=dict)
     """The baseline's settings with vLLM's defaults filled in, as the planner knows them."""
     notices: list[str] = field(default_factory=list)
+    traffic: dict[str, Profile] = field(default_factory=dict)
+    """The traffic of each run that has a workload, by the run's name."""
     load_seconds: float | None = None
     """How short the budget keeps a load of a capacity search.
 

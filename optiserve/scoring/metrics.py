@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from optiserve.config.study import Slo
+from optiserve.config.slo import Slo
 from optiserve.records.metrics import Latency, Metrics
 from optiserve.records.request import LoadLevel, Request
 

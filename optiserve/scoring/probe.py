@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from optiserve.config.benchmark import Workload
-from optiserve.config.study import Slo
+from optiserve.config.slo import Slo
+from optiserve.config.workload import Workload
 from optiserve.records.request import LoadLevel, Request
 from optiserve.scoring.metrics import slo_ratios
 

@@ -2,7 +2,6 @@
 
 import csv
 import functools
-import hashlib
 import json
 import random
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 
 from optiserve.config.text import decode
 from optiserve.records.errors import InputError
+from optiserve.traffic.laps import lap_tag
 
 _PROMPT_COLUMNS = ("prompt", "text", "instruction", "question", "input")
 _CHAT_COLUMNS = ("messages", "conversations")
@@ -43,16 +43,6 @@ def draw_prompts(
         tag = lap_tag(seed, lap, cache_is_reset)
         drawn.append(Prompt(tag + rows[place].text, rows[place].output_tokens))
     return drawn
-
-
-def lap_tag(seed: int, lap: int, cache_is_reset: bool) -> str:
-    """Return the text to put before each prompt of one lap, so that it misses the prefix cache.
-
-    It is the same for the whole lap, so prefixes that the prompts truly share still hit.
-    """
-    if lap == 0 and cache_is_reset:
-        return ""
-    return f"{hashlib.sha256(f'{seed} {lap}'.encode()).hexdigest()[:6]} "
 
 
 def is_on_hub(dataset: str) -> bool:

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from optiserve.config.study import Slo
+from optiserve.config.slo import Slo
 from optiserve.scoring.metrics import summarize
 from tests.load.driver import serve, statuses, workload
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optiserve.config.benchmark import Workload
+from optiserve.config.workload import Workload
 from optiserve.gpus.catalogue import CARDS
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.hardware import Hardware

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from optiserve.config.benchmark import Workload
-from optiserve.config.study import Slo
+from optiserve.config.slo import Slo
+from optiserve.config.workload import Workload
 from optiserve.flags.versions import NEWEST
 from optiserve.gpus.catalogue import find_card
 from optiserve.plan.architecture import shape_of

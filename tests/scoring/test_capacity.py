@@ -8,8 +8,8 @@ from statistics import median
 
 import pytest
 
-from optiserve.config.benchmark import Workload
-from optiserve.config.study import Slo
+from optiserve.config.slo import Slo
+from optiserve.config.workload import Workload
 from optiserve.records.measurement import Measurement
 from optiserve.records.request import LoadLevel, Request
 from optiserve.report.notices import describe

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from optiserve.config.benchmark import BenchmarkRun, Workload
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.fields import listed
+from optiserve.config.workload import Workload
 from optiserve.load.vllm_bench.arguments import (
     DEFAULT_INPUT_LEN,
     DEFAULT_OUTPUT_LEN,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optiserve.config.benchmark import BenchmarkRun
-from optiserve.config.study import Slo
+from optiserve.config.slo import Slo
 from optiserve.records.load import Target
 
 READY = "ready"

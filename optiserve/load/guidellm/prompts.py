@@ -17,7 +17,8 @@ from optiserve.load.guidellm.job import Job
 from optiserve.load.guidellm.senders import ADAPTER_COLUMN
 from optiserve.load.guidellm.tokenizer import load_tokenizer
 from optiserve.records.errors import InputError
-from optiserve.traffic.dataset import draw_prompts, lap_tag
+from optiserve.traffic.dataset import draw_prompts
+from optiserve.traffic.laps import lap_tag
 
 
 class Prompts:

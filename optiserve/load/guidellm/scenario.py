@@ -6,7 +6,8 @@ from typing import Any
 from guidellm.schemas.benchmark import BenchmarkScenario
 from pydantic import ValidationError
 
-from optiserve.config.benchmark import TEXT_ROUTES, Workload
+from optiserve.config.benchmark import TEXT_ROUTES
+from optiserve.config.workload import Workload
 from optiserve.load.guidellm.job import Job
 from optiserve.records.errors import InputError
 

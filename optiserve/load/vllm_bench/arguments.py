@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from optiserve.config.benchmark import BenchmarkRun, Workload
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.study import StudyConfig
+from optiserve.config.workload import Workload
 from optiserve.records.candidate import FlagValue, as_text
 from optiserve.records.errors import InputError
 from optiserve.records.load import Target, Tokenizer

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from optiserve.config.benchmark import BenchmarkRun, Workload
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.secrets import Redactor
+from optiserve.config.workload import Workload
 from optiserve.load.client import PROGRESS_SECONDS, Bottleneck, bypass_proxy
 from optiserve.load.generator import BaseGenerator, timed_out
 from optiserve.load.timeouts import IMPORT_SECONDS
