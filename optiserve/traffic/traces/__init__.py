@@ -1,0 +1,1 @@
+"""Request logs: reading them, describing them, and drawing loads from them."""

@@ -1,0 +1,175 @@
+"""Logs as JSON: an object on each line, or an array of objects."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import json as arrow_json
+from pydantic_core import from_json
+
+from optiserve.traffic.traces.columns import REQUIRED, Columns, Name, Role, required_found
+from optiserve.traffic.traces.files import Lines, check_lines, open_text
+from optiserve.traffic.traces.json_values import BETWEEN, json_values
+from optiserve.traffic.traces.limits import MAX_ROWS, over_limit
+from optiserve.traffic.traces.skipped import NOT_JSON, Skipped
+from optiserve.traffic.traces.table import Batch, batch_of_table, batch_of_texts
+
+_RECORDS_SAMPLED = 200
+"""The names of the columns are those in so many of the first objects."""
+_DEEPEST = 5
+_MOST_NAMES = 2_000
+_BATCH_ROWS = 10_000
+_BLOCK_BYTES = 1_000_000
+"""Arrow shares a chunk among its threads in blocks of this size."""
+
+
+class JsonLines:
+    """The `Table` of a JSON Lines file, in which a broken line spoils only itself."""
+
+    place = "line"
+    may_have_decimal_commas = False
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with open_text(path) as text:
+            lines = itertools.islice(Lines(path, text), _RECORDS_SAMPLED)
+            self._examples = _examples(map(parse_line, lines))
+        self.names = list(self._examples)
+
+    def batches(self, columns: Columns, skipped: Skipped) -> Iterator[Batch]:
+        check_lines(self._path)
+        with open_text(self._path) as text:
+            lines = Lines(self._path, text)
+            for first, chunk in lines.chunks():
+                if batch := self._at_once(chunk, first, lines.number, columns):
+                    yield batch
+                    continue
+                numbered = enumerate(chunk.split("\n"), first)
+                records = (
+                    (number, parse_line(line))
+                    for number, line in numbered
+                    if not BETWEEN.fullmatch(f"{line}\n")
+                )
+                yield _batch(records, columns, skipped, self.place)
+
+    def _at_once(self, chunk: str, first: int, last: int, columns: Columns) -> Batch | None:
+        """Parse a chunk in which every line has the types of the first, or else return None."""
+        types = {name: _arrow_type(role, self._examples[name]) for role, name in columns.items()}
+        # Arrow would take a line of `null` for a row, and may crash on it.
+        if not chunk.startswith("{") or chunk.count("\n{") != last - first:
+            return None
+        try:
+            table = arrow_json.read_json(
+                pa.py_buffer(chunk.encode()),
+                arrow_json.ReadOptions(block_size=_BLOCK_BYTES),
+                arrow_json.ParseOptions(
+                    pa.schema(_fields(types)), unexpected_field_behavior="ignore"
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        is_regular = table.num_rows == last - first + 1
+        return batch_of_table(table, columns, first) if is_regular else None
+
+
+class JsonDocument:
+    """The `Table` of a JSON array, which may stand under a key such as `data`."""
+
+    place = "record"
+    may_have_decimal_commas = False
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.names = list(_examples(itertools.islice(self._records(), _RECORDS_SAMPLED)))
+
+    def batches(self, columns: Columns, skipped: Skipped) -> Iterator[Batch]:
+        records = enumerate(self._records(), 1)
+        for first in records:
+            if first[0] > MAX_ROWS:
+                raise over_limit(self._path, MAX_ROWS, "rows")
+            some = itertools.chain([first], itertools.islice(records, _BATCH_ROWS - 1))
+            yield _batch(some, columns, skipped, self.place)
+
+    def _records(self) -> Iterator[Any]:
+        values = json_values(self._path)
+        for first in values:
+            key = wrapping_key(first)
+            for value in itertools.chain([first], values):
+                inner = value.get(key) if key and isinstance(value, dict) else None
+                yield from inner if isinstance(inner, list) else [value]
+
+
+def wrapping_key(value: Any) -> str | None:
+    """Return the key under which an object holds a list of requests, unless it is one itself."""
+    if not isinstance(value, dict) or required_found(_examples([value])) == len(REQUIRED):
+        return None
+    lists = (key for key, items in value.items() if isinstance(items, list))
+    found = (key for key in lists if required_found(_examples(value[key][:_RECORDS_SAMPLED])) > 1)
+    return next(found, None)
+
+
+def parse_line(line: str) -> Any:
+    """Return the JSON value on a line, or None if it is broken."""
+    try:
+        return from_json(line.strip(" \t\n,\0\x1a\ufeff"))
+    except ValueError:
+        return None
+
+
+def _examples(records: Iterable[Any]) -> dict[Name, Any]:
+    """Return the name of each value in these objects, with the first that is not null."""
+    examples: dict[Name, Any] = {}
+    for record in records:
+        for name, value in _leaves(record, ()):
+            if name and examples.get(name) is None and len(examples) < _MOST_NAMES:
+                examples[name] = value
+    parents = {name[:end] for name in examples for end in range(1, len(name))}
+    return {name: value for name, value in examples.items() if name not in parents}
+
+
+def _leaves(value: Any, name: Name) -> Iterator[tuple[Name, Any]]:
+    if not isinstance(value, dict):
+        yield name, value
+    elif len(name) < _DEEPEST:
+        for key, inner in value.items():
+            yield from _leaves(inner, (*name, key))
+
+
+def _arrow_type(role: Role, example: Any) -> pa.DataType:
+    if isinstance(example, list):
+        return pa.list_(pa.string() if example and isinstance(example[0], str) else pa.int64())
+    if not isinstance(example, int | float):
+        return pa.string()
+    return pa.int64() if role in (Role.SESSION, Role.CHAT, Role.PARENT) else pa.float64()
+
+
+def _fields(types: dict[Name, pa.DataType]) -> list[pa.Field]:
+    fields = []
+    for key in dict.fromkeys(name[0] for name in types):
+        inner = {name[1:]: kind for name, kind in types.items() if name[0] == key}
+        fields.append(pa.field(key, inner[()] if () in inner else pa.struct(_fields(inner))))
+    return fields
+
+
+def _batch(
+    records: Iterable[tuple[int, Any]], columns: Columns, skipped: Skipped, place: str
+) -> Batch:
+    rows, places = [], []
+    for number, record in records:
+        if isinstance(record, dict):
+            rows.append([_text_at(record, name) for name in columns.values()])
+            places.append(number)
+        else:
+            skipped.add(NOT_JSON, f"{place} {number}")
+    return batch_of_texts(list(columns), rows, places)
+
+
+def _text_at(value: Any, name: Name) -> str | None:
+    for key in name:
+        value = value.get(key) if isinstance(value, dict) else None
+    if isinstance(value, float):
+        # With four decimals or more, the point cannot be taken for a thousands separator.
+        return f"{value:.0f}" if value.is_integer() else f"{value:.12f}"
+    return None if value is None else str(value).encode(errors="replace").decode()
