@@ -26,6 +26,7 @@ class FailureKind(StrEnum):
     GPU_BUSY = "gpu_busy"
     CLIENT_HUNG = "client_hung"
     CLIENT_FAILED = "client_failed"
+    CLIENT_DELAYED = "client_delayed"
     WORKER_LOST = "worker_lost"
     BROKEN_MACHINE = "broken_machine"
     # Neither is: the trial is failed at once, and teaches nothing.
@@ -56,6 +57,7 @@ _MACHINE = frozenset(
         FailureKind.GPU_BUSY,
         FailureKind.CLIENT_HUNG,
         FailureKind.CLIENT_FAILED,
+        FailureKind.CLIENT_DELAYED,
         FailureKind.WORKER_LOST,
         FailureKind.BROKEN_MACHINE,
     }

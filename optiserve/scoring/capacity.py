@@ -1,4 +1,4 @@
-"""The load search: the highest Poisson rate that one server carries inside the SLO."""
+"""The load search: the highest rate that one server carries inside the SLO."""
 
 import math
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ ROUGH_ERROR = 0.2
 """While the estimate's relative error is this large, rough probes will do."""
 ALLOWED_MISSES = 10
 """A load is large enough to allow so many misses, or one unlucky request would decide."""
+ALLOWED_CLASS_MISSES = 4
+"""Each class of a mix is allowed so many, unless that takes more than `PRECISE_REQUESTS`."""
 HURRIED_SHARE = 0.2
 """A load that is short of time still sends this share of the fewest requests, so two may miss."""
 SLOWEST_START = 4 * PATIENCE
@@ -72,6 +74,33 @@ def _stride(probes: int) -> float:
     return 1 + min(FIRST_STRIDE * STRIDE_GROWTH**probes, LONGEST_STRIDE)
 
 
+def _fewest_requests(workload: Workload, slo: Slo) -> int:
+    def allowing(misses: int, own: Slo, share: float = 1.0) -> int:
+        may_miss = 1 - own.attainment or 0.01  # An attainment of 100% is sized as 99%.
+        return math.ceil(round(misses / may_miss / share, 6))
+
+    by_class = [
+        min(allowing(ALLOWED_CLASS_MISSES, slo.of(name), share), PRECISE_REQUESTS)
+        for name, share in workload.shares.items()
+        if slo.of(name).limits
+    ]
+    return max([allowing(ALLOWED_MISSES, slo), *by_class])
+
+
+def _longest_latency(workload: Workload, slo: Slo) -> float:
+    """Return the longest that requests can take on average inside their SLOs."""
+    longest = 0.0
+    for part, (name, share) in zip(
+        workload.parts, workload.shares.items() or [(None, 1.0)], strict=True
+    ):
+        own, tokens = slo.of(name), part.output_tokens
+        seconds = own.e2e or math.inf
+        if own.ttft and own.tpot and isinstance(tokens, int):
+            seconds = min(seconds, own.ttft + own.tpot * (tokens - 1))
+        longest += share * seconds
+    return longest
+
+
 class LoadSearch:
     """Finds one server's capacity: ask `next` for a probe and `tell` its result, until it is None.
 
@@ -87,8 +116,10 @@ class LoadSearch:
         self._slo = slo
         self._start = start
         self._seconds = seconds or math.inf
-        may_miss = 1 - slo.attainment or 0.01  # An attainment of 100% is sized as 99%.
-        self._fewest = workload.requests or math.ceil(round(ALLOWED_MISSES / may_miss, 6))
+        self._fewest = workload.requests or _fewest_requests(workload, slo)
+        self._longest_latency = _longest_latency(workload, slo)
+        self._class_slos = [slo.of(name) for name in workload.shares] or [slo]
+        self._may_miss = 1 - min(each.attainment for each in self._class_slos)
         self._readings: list[Reading] = []
         self._estimate: Estimate | None = None
         self._went_light = False
@@ -154,16 +185,18 @@ class LoadSearch:
         if self._held() or not self._readings:
             return "no load meets the SLO: the scored repeats missed it at loads that probes held"
         lightest = min(self._readings, key=lambda reading: reading.rate)
-        name = max(lightest.misses, key=lambda name: lightest.misses[name])
-        share = f"{lightest.misses[name]} of {lightest.judged} requests"
-        if not lightest.misses[name]:
-            cause = "the queue was not stable"
-        elif name == "errors":
-            cause = f"{share} failed"
+        shares = {limit: late / count for limit, (late, count) in lightest.late.items() if late}
+        if lightest.errors > max(shares.values(), default=0.0) * lightest.judged + 0.5:
+            cause = f"{lightest.errors} of {lightest.judged} requests failed"
+        elif shares:
+            worst = max(shares, key=shares.__getitem__)
+            own, (late, count) = self._slo.of(worst.group), lightest.late[worst]
+            limit, whose = 1000 * own.limits[worst.name], f" of {worst.group}" * bool(worst.group)
+            reached = f"p{100 * own.attainment:g} was {lightest.strain[worst] * limit:.4g} ms"
+            cause = f"{late} of {count} requests{whose} missed slo.{worst.name} of {limit:g} ms"
+            cause += f" ({reached})"
         else:
-            limit = 1000 * self._slo.limits[name]
-            reached = f"p{100 * self._slo.attainment:g} was {lightest.strain[name] * limit:.4g} ms"
-            cause = f"{share} missed slo.{name} of {limit:g} ms ({reached})"
+            cause = "the queue was not stable"
         return f"no load meets the SLO: even at {lightest.rate:.3g} requests/s, {cause}"
 
     @property
@@ -205,7 +238,7 @@ class LoadSearch:
         reach = self._estimate.rate * (
             1 + EDGE_REACH + 2 * probe_noise(self._size(self._estimate.rate))
         )
-        late = (sum(r.misses.values()) > r.misses["errors"] for r in self._readings)
+        late = (any(count for count, _ in r.late.values()) for r in self._readings)
         return any(
             (some_late or not reading.holds) and not reading.burst and reading.served < reach
             for reading, some_late in zip(self._readings, late, strict=True)
@@ -227,9 +260,8 @@ class LoadSearch:
         """Return whether requests miss the SLO even on an idle server, or fail at any load."""
         missed = sum(reading.alone[0] for reading in self._readings)
         alone = sum(reading.alone[1] for reading in self._readings)
-        too_many = missed >= FEWEST_SIGNS and missed > 2 * (1 - self._slo.attainment) * alone
-        allowed = 1 - self._slo.attainment
-        erring = sum(r.misses["errors"] > allowed * r.judged for r in self._readings if r.stable)
+        too_many = missed >= FEWEST_SIGNS and missed > 2 * self._may_miss * alone
+        erring = sum(r.errors > self._may_miss * r.judged for r in self._readings if r.stable)
         confirmed = self._went_light and (self._failing() or self._never_met())
         return not self._held() and (too_many or erring >= FEWEST_SIGNS or confirmed)
 
@@ -237,7 +269,7 @@ class LoadSearch:
         return any(latency > 1 for latency in idle_latencies(self._readings).values())
 
     def _failing(self) -> bool:
-        return all(0 < reading.judged == reading.misses["errors"] for reading in self._readings)
+        return all(0 < reading.judged == reading.errors for reading in self._readings)
 
     def _doubts_idle_server(self) -> bool:
         """Return whether some limit was never met, which a few lone requests should settle."""
@@ -251,20 +283,13 @@ class LoadSearch:
             return 0.0
         return min(seen, key=lambda r: abs(math.log(r.rate / rate))).latency or 0.0
 
-    def _longest_latency(self) -> float:
-        """Return the longest that a request can take inside the SLO."""
-        slo, tokens = self._slo, self._workload.output_tokens
-        if slo.ttft is None or slo.tpot is None or tokens is None:
-            return slo.e2e or math.inf
-        return min(slo.e2e or math.inf, slo.ttft + slo.tpot * (tokens - 1))
-
     def _size(self, rate: float, precise: bool = True) -> int:
         if self._workload.requests is not None:
             return self._workload.requests
         latency = self._latency(rate)
         if not latency:
             seen = (reading.latency or math.inf for reading in self._readings)
-            latency = min([self._longest_latency(), *seen, PATIENCE / STEADY_LATENCIES])
+            latency = min([self._longest_latency, *seen, PATIENCE / STEADY_LATENCIES])
         steady_state = rate * latency * STEADY_LATENCIES
         if not precise:
             return max(
@@ -279,11 +304,13 @@ class LoadSearch:
 
     def _backlog(self, rate: float, requests: int) -> Backlog:
         """Return queues well past the SLO. By Little's law, one of rate x limit is at the limit."""
-        slack = 2 * (1 - self._slo.attainment) * requests + math.sqrt(requests)
-        wait, whole = self._slo.ttft or self._slo.e2e, self._longest_latency()
-        return Backlog(
-            waiting=None if wait is None else math.ceil(BACKLOG_FACTOR * rate * wait + slack),
-            in_flight=None
-            if math.isinf(whole)
-            else math.ceil(BACKLOG_FACTOR * rate * whole + slack),
-        )
+        slack = 2 * self._may_miss * requests + math.sqrt(requests)
+
+        def length(seconds: float) -> int | None:
+            if math.isinf(seconds):
+                return None
+            return math.ceil(BACKLOG_FACTOR * rate * seconds + slack)
+
+        # The classes of a mix share one queue, so it is too long once any of them waits too long.
+        wait = min(each.ttft or each.e2e or math.inf for each in self._class_slos)
+        return Backlog(waiting=length(wait), in_flight=length(self._longest_latency))

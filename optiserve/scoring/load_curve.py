@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from optiserve.scoring.noise import probe_noise
-from optiserve.scoring.probe import FEWEST_LATENCIES, Floats, Reading
+from optiserve.scoring.probe import FEWEST_LATENCIES, Floats, Limit, Reading
 
 LONGEST_STEP = math.log(6)
 """No probe points at a capacity more than six times above or below its own rate."""
@@ -47,7 +47,7 @@ class Estimate:
     """Its relative standard deviation."""
 
 
-def idle_latencies(readings: Sequence[Reading]) -> dict[str, float]:
+def idle_latencies(readings: Sequence[Reading]) -> dict[Limit, float]:
     """Return for each limit the lowest latency that any probe saw, as a multiple of the limit."""
     names = {name for reading in readings for name in reading.best}
     return {name: min(r.best.get(name, math.inf) for r in readings) for name in names}
@@ -68,7 +68,7 @@ def estimate_capacity(readings: Sequence[Reading], requests: int | None) -> Esti
     return Estimate(math.exp(median), float(high - low) / 2)
 
 
-def _step(reading: Reading, idle: dict[str, float], requests: int | None) -> float:
+def _step(reading: Reading, idle: dict[Limit, float], requests: int | None) -> float:
     """Return the log of the factor from a probe's served rate to the capacity that it suggests."""
     factors = [math.exp(LONGEST_STEP)]
     for name, strain in reading.strain.items():
@@ -94,7 +94,7 @@ def _likelihood(distances: Floats, reading: Reading, step: float) -> Floats:
     """Return a reading's likelihood, by bend (rows) and log distance to the capacity (columns)."""
     expected = np.exp(_BENDS)[:, None] * step
     noise = probe_noise(reading.judged)
-    if not reading.stable and max(reading.strain.values()) < 1:
+    if not reading.stable and max(reading.strain.values(), default=0.0) < 1:
         noise *= _SLOW_SPELL
     sharpness = _SHARPNESS / noise
     if reading.burst:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def slo_ratios(request: Request, slo: Slo) -> dict[str, float]:
     """
     ttft = request.latency if request.ttft is None else request.ttft
     seen = {"ttft": ttft, "tpot": request.tpot or 0.0, "e2e": request.latency}
-    return {name: seen[name] / limit for name, limit in slo.limits.items()}
+    return {name: seen[name] / limit for name, limit in slo.of(request.group).limits.items()}
 
 
 def limits_missed(request: Request, slo: Slo | None) -> list[str]:
@@ -56,6 +57,14 @@ def summarize(levels: Sequence[LoadLevel], slo: Slo | None) -> Metrics:
     """Return the metrics of one level, or of the same level in several repeats, pooled."""
     requests = [request for level in levels for request in measured(level)]
     seconds = sum(level.window[1] - level.window[0] for level in levels)
+    classes = {
+        group: _metrics([request for request in requests if request.group == group], seconds, slo)
+        for group in sorted({request.group for request in requests if request.group is not None})
+    }
+    return replace(_metrics(requests, seconds, slo), classes=classes)
+
+
+def _metrics(requests: list[Request], seconds: float, slo: Slo | None) -> Metrics:
     succeeded = [request for request in requests if request.status == "ok"]
 
     misses: Counter[str] = Counter()

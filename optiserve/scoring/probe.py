@@ -1,9 +1,9 @@
-"""What one Poisson load says about a server: its steady state, its margins and its queue."""
+"""What one paced load says about a server: its steady state, its margins and its queue."""
 
 import math
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,13 @@ _MEMORIES = 2.0 ** np.arange(-2, 5)
 """The spans, in latencies, over which a server may still feel an arrival."""
 
 
+class Limit(NamedTuple):
+    """One latency limit of a workload, or of one class in a mix."""
+
+    name: str
+    group: str | None = None
+
+
 @dataclass(frozen=True)
 class Reading:
     """One probe, reduced to what the load search uses. Latencies are multiples of their limits."""
@@ -39,13 +46,16 @@ class Reading:
     rate: float
     judged: int
     attainment: float
-    strain: dict[str, float]
+    """The share of the requests that met their SLO, in the class that is furthest from its aim."""
+    strain: dict[Limit, float]
     """For each limit, the latency that `slo.attainment` of the requests stayed within."""
-    best: dict[str, float]
+    best: dict[Limit, float]
     """For each limit, the lowest latency seen: nearly that of an idle server."""
-    misses: dict[str, int]
+    late: dict[Limit, tuple[int, int]]
+    """For each limit, how many requests were past it, and of how many."""
+    errors: int
     latency: float | None
-    """The median seconds from sending to the last token; None if too few requests ended."""
+    """The usual seconds from sending to the last token; None if too few requests ended."""
     served: float
     """The rate that its latencies belong to: `rate`, corrected for the luck of its arrivals.
 
@@ -84,8 +94,17 @@ def read_probe(
     ok = np.array([request.status == "ok" for request in requests], dtype=bool)
     failed = np.array([request.status == "error" for request in requests], dtype=bool)
     by_request = [slo_ratios(request, slo) for request in requests]
-    ratios = {name: np.array([each[name] for each in by_request]) for name in slo.limits}
-    missed = failed | np.any([ratio > 1 for ratio in ratios.values()], axis=0)
+    worst = np.array([max(each.values(), default=0.0) for each in by_request])
+    missed = failed | (worst > 1)
+    members = {
+        group: np.array([request.group == group for request in requests], dtype=bool)
+        for group in [*workload.shares] or [None]
+    }
+    ratios = {
+        Limit(name, group): np.array([each.get(name, 0.0) for each in by_request])
+        for group in members
+        for name in slo.of(group).limits
+    }
 
     latency = _median_latency(requests)
     burst = latency is None or bool(starts[-1] - starts[0] < FEWEST_LATENCIES * latency)
@@ -94,51 +113,85 @@ def read_probe(
     opens, closes = steady(level).window
     # The drain is judged too: under overload the worst requests end after the last arrival.
     judged = (ends >= opens) & (ok | missed)
-    count = int(judged.sum())
-    attainment = 1 - float(missed[judged].mean()) if count else 0.0
-    growth = 0.0 if burst else _growth(starts, ends, opens, closes, rate)
+    among = {group: judged & member for group, member in members.items()}
+    shares = (
+        (1 - float(missed[mask].mean()), slo.of(group).attainment)
+        for group, mask in among.items()
+        if mask.any()
+    )
+    attainment, target = min(shares, key=lambda pair: pair[0] - pair[1], default=(0.0, 1.0))
+    growth = 0.0 if burst else _growth(requests, opens, closes, rate)
     stable = not (abandoned or burst) and growth <= min(
         _WANDER / math.sqrt(len(requests)), _MOST_GROWTH
     )
 
-    if stable and latency is not None:
-        worst = np.max(list(ratios.values()), axis=0)
-        served = rate * _luck(starts, worst, judged & ok, rate, latency, slo.attainment)
+    if stable and any(request.turn for request in requests):
+        # Later turns wait for their replies, so the server has a say in the rate.
+        served = (len(requests) - 1) / float(starts[-1] - starts[0])
+    elif stable and not workload.is_poisson:
+        served = rate
+    elif stable and latency is not None:
+        served = rate * _luck(starts, worst, judged & ok, rate, latency, target)
     elif abandoned or burst:
         served = min(rate, _throughput(requests)) if latency else rate / 2
-        if workload.requests and latency and attainment >= slo.attainment:
+        if workload.requests and latency and attainment >= target:
             # Only its shortness failed it, and with a fixed count only a lower rate is longer.
             served = min(served, workload.requests / (FEWEST_LATENCIES + 1) / latency)
     else:
         served = min(rate, max(int((judged & (ends <= closes)).sum()), 1) / (closes - opens))
     alone = _alone(starts, ends) & (ok | failed)
-    misses = {name: int((ratio[judged] > 1).sum()) for name, ratio in ratios.items()}
+    seen = {limit: ratio[among[limit.group]] for limit, ratio in ratios.items()}
     return Reading(
         rate=rate,
-        judged=count,
+        judged=int(judged.sum()),
         attainment=attainment,
         strain={
-            name: float(np.quantile(ratio[judged], slo.attainment)) if count else math.inf
-            for name, ratio in ratios.items()
+            limit: float(np.quantile(ratio, slo.of(limit.group).attainment))
+            if ratio.size
+            else math.inf
+            for limit, ratio in seen.items()
+            if ratio.size or not judged.any()
         },
-        best={name: float(ratio[ok].min()) for name, ratio in ratios.items() if ok.any()},
-        misses={**misses, "errors": int(failed[judged].sum())},
+        best={
+            limit: float(ratio[mask].min())
+            for limit, ratio in ratios.items()
+            if (mask := ok & members[limit.group]).any()
+        },
+        late={limit: (int((ratio > 1).sum()), ratio.size) for limit, ratio in seen.items()},
+        errors=int(failed[judged].sum()),
         latency=latency,
         served=served,
         stable=stable,
         burst=burst,
         alone=(int((alone & missed).sum()), int(alone.sum())),
-        holds=stable and attainment >= slo.attainment,
+        holds=stable and attainment >= target,
     )
 
 
 def _median_latency(requests: list[Request]) -> float | None:
-    latencies = [request.latency for request in requests if request.status == "ok"]
-    return float(np.median(latencies)) if latencies else None
+    succeeded = [request for request in requests if request.status == "ok"]
+    return float(np.median(_at_mean_length(succeeded))) if succeeded else None
 
 
-def _growth(starts: Floats, ends: Floats, opens: float, closes: float, rate: float) -> float:
+def _at_mean_length(requests: list[Request]) -> Floats:
+    """Return the latency that each request would have had with a reply of the mean length.
+
+    Long replies otherwise hide a trend, as those that are sent late do not end inside the window.
+    """
+    lengths = [request.output_tokens for request in requests if request.status == "ok"]
+    mean = sum(lengths) / max(len(lengths), 1)
+    return np.array(
+        [
+            each.latency + (mean - each.output_tokens) * (each.tpot or 0.0) * (each.status == "ok")
+            for each in requests
+        ]
+    )
+
+
+def _growth(requests: list[Request], opens: float, closes: float, rate: float) -> float:
     """Return the share of the arrivals that piled up in the server over the window."""
+    starts = np.array([request.start for request in requests])
+    ends = np.array([request.end for request in requests])
     times = np.linspace(opens, closes, _GROWTH_SAMPLES)
     in_flight = np.searchsorted(starts, times) - np.searchsorted(np.sort(ends), times)
     piled = _slope(times, in_flight.astype(float)) / rate
@@ -146,7 +199,7 @@ def _growth(starts: Floats, ends: Floats, opens: float, closes: float, rate: flo
     if inside.sum() < _FEWEST_FOR_A_TREND:
         return piled
     # A late clump of arrivals also fills a healthy server, but only a queue makes them slower.
-    return min(piled, _slope(starts[inside], (ends - starts)[inside]))
+    return min(piled, _slope(starts[inside], _at_mean_length(requests)[inside]))
 
 
 def _slope(x: Floats, y: Floats) -> float:

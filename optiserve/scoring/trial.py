@@ -11,6 +11,7 @@ from optiserve.config.study import StudyConfig
 from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.request import LoadLevel
 from optiserve.records.trial import Evidence, LevelResult, Repeat, SentLoad, TrialResult
+from optiserve.scoring.classes import Attainment, attainments, shortfall
 from optiserve.scoring.figures import figure, is_goodput
 from optiserve.scoring.metrics import summarize
 from optiserve.scoring.policy import check_failures
@@ -36,8 +37,8 @@ def score_trial(config: StudyConfig, evidence: Evidence) -> TrialResult:
 
     judged_by = {run: scores.best_level(run) for run in scores.runs}
     metrics = {run: summarize(level.requests, config.slo) for run, level in judged_by.items()}
-    worst = min(judged_by, key=lambda run: judged_by[run].attainment)
-    violations = {"slo": config.slo.attainment - judged_by[worst].attainment} if config.slo else {}
+    worst = max(judged_by, key=lambda run: judged_by[run].weakest.shortfall)
+    violations = {"slo": judged_by[worst].weakest.shortfall} if config.slo else {}
     if violations.get("slo", 0) > 0:
         missed = evidence.launch_facts(
             failure=_missed_slo(config, worst, judged_by[worst]), capacity={}
@@ -82,14 +83,11 @@ class _Level:
 
     results: list[LevelResult]
     requests: list[LoadLevel]
+    classes: list[Attainment]
 
     @property
-    def judged(self) -> int:
-        return sum(result.metrics.judged for result in self.results)
-
-    @property
-    def attainment(self) -> float:
-        return sum(result.metrics.met for result in self.results) / max(1, self.judged)
+    def weakest(self) -> Attainment:
+        return max(self.classes, key=lambda each: each.shortfall)
 
     @property
     def goodput(self) -> float:
@@ -104,7 +102,6 @@ class Scorecard:
 
     def __init__(self, config: StudyConfig, loads: Sequence[tuple[SentLoad, Repeat]]) -> None:
         self._config = config
-        self._target = config.slo.attainment if config.slo else 0.0
         by_run: dict[str, list[list[tuple[LevelResult, LoadLevel]]]] = {}
         for load, repeat in loads:
             if load.kind == "scored":
@@ -116,8 +113,10 @@ class Scorecard:
     def can_attain(self, run: str, repeats: int) -> bool:
         """Return whether some level would attain if all requests of its other repeats were good."""
         share_done = len(self._by_run[run]) / repeats
-        allowed = 1 - self._target + _ROUNDING
-        return any((1 - level.attainment) * share_done <= allowed for level in self._levels(run))
+        return any(
+            all((1 - one.share) * share_done <= 1 - one.target + _ROUNDING for one in level.classes)
+            for level in self._levels(run)
+        )
 
     def by_repeat(self) -> list[float]:
         """Return the first objective for each repeat so far, or none while a run misses the SLO."""
@@ -133,7 +132,7 @@ class Scorecard:
 
     def best_level(self, run: str) -> _Level:
         """Return the level with the most goodput that attains, or else the closest."""
-        return max(self._levels(run), key=lambda one: self._merit(one.attainment, one.goodput))
+        return max(self._levels(run), key=lambda one: _merit(one.weakest.shortfall, one.goodput))
 
     def worst_excess(self, constraint: Constraint) -> tuple[float, float]:
         """Return the excess as a share of the bound, and the value, at the worst level."""
@@ -146,27 +145,28 @@ class Scorecard:
 
     def _levels(self, run: str) -> list[_Level]:
         """Levels match by position, unless the profile chose other levels in each repeat."""
-        repeats = self._by_run[run]
+        repeats, slo = self._by_run[run], self._config.slo
         if len({tuple(result.concurrency for result, _ in pairs) for pairs in repeats}) > 1:
             repeats = [
                 [
                     max(
                         pairs,
-                        key=lambda p: self._merit(p[0].metrics.attainment, p[0].metrics.goodput),
+                        key=lambda p: _merit(shortfall(p[0].metrics, slo), p[0].metrics.goodput),
                     )
                 ]
                 for pairs in repeats
             ]
         return [
-            _Level([result for result, _ in column], [level for _, level in column])
+            _Level(
+                [result for result, _ in column],
+                [level for _, level in column],
+                attainments([result.metrics for result, _ in column], slo),
+            )
             for column in zip(*repeats, strict=True)
         ]
 
-    def _merit(self, attainment: float, goodput: float) -> tuple[float, float]:
-        return min(attainment, self._target), goodput
-
     def _attaining(self, run: str) -> list[_Level]:
-        return [level for level in self._levels(run) if level.attainment >= self._target]
+        return [level for level in self._levels(run) if level.weakest.shortfall <= 0]
 
     def _series(self, run: str, objective: Objective) -> list[float]:
         if is_goodput(objective):
@@ -175,18 +175,26 @@ class Scorecard:
         return [fmean(repeat) for repeat in zip(*by_level, strict=True)]
 
 
+def _merit(short_by: float, goodput: float) -> tuple[float, float]:
+    return -max(short_by, 0.0), goodput
+
+
 def _missed_slo(config: StudyConfig, run: str, level: _Level) -> Failure:
     assert config.slo is not None
-    misses: Counter[str] = sum((Counter(r.metrics.misses) for r in level.results), Counter())
+    weakest, misses = level.weakest, Counter[str]()
+    for result in level.results:
+        own = result.metrics.classes.get(weakest.group) if weakest.group else result.metrics
+        misses.update(own.misses if own else {})
     limit, count = misses.most_common(1)[0]
     cause = "failed"
     if limit != "errors":
-        cause = f"were past slo.{limit} ({1000 * config.slo.limits[limit]:g} ms)"
+        cause = f"were past slo.{limit} ({1000 * config.slo.of(weakest.group).limits[limit]:g} ms)"
     where = f" in {run}" if len(config.benchmark.runs) > 1 else ""
+    whose = f"the requests of {weakest.group}" if weakest.group else "requests"
     return Failure(
         FailureKind.MISSED_SLO,
-        f"{level.attainment:.1%} of requests met it{where}, {config.slo.attainment:.1%} must; "
-        f"{count} of {level.judged} {cause}",
+        f"{weakest.share:.1%} of {whose} met it{where}, {weakest.target:.1%} must; "
+        f"{count} of {weakest.judged} {cause}",
     )
 
 
