@@ -1,10 +1,13 @@
 """Stored runs for the report's tests."""
 
+import html
+import re
 from dataclasses import replace
 
 from typer.testing import CliRunner
 
 from optiserve.cli.main import app
+from optiserve.report.html import write_report
 from optiserve.store.files import write_record
 from optiserve.store.stored import read_run
 from tests.studies import folder_of, run_simulated
@@ -27,6 +30,19 @@ def rewrite(stored, change, **state):
         write_record(folder_of(stored, result) / "trial.json", change(result))
     write_record(stored.layout.state, replace(stored.state, **state))
     return read_run(stored.layout.folder)
+
+
+def text_of(stored, section=None):
+    return words_of(write_report(stored).read_text(), section)
+
+
+def words_of(page, section=None):
+    """The page's words, or one section's, without its scripts."""
+    page = page[page.index("<body>") : page.index("</main>")]
+    if section:
+        page = re.search(rf'<section id="{section}".*?</section>', page, re.S)[0]
+    page = re.sub(r"<script.*?</script>|<[^>]*>", " ", page, flags=re.S)
+    return " ".join(html.unescape(page).split())
 
 
 def command(*arguments):

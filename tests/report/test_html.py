@@ -1,4 +1,3 @@
-import html
 import re
 import shutil
 from dataclasses import replace
@@ -12,23 +11,13 @@ from optiserve.records.notices import TrialWarning
 from optiserve.report.export import export_trial
 from optiserve.report.html import write_report
 from optiserve.store.stored import read_run
-from tests.report.runs import command, quick_run, rewrite, small_run
+from tests.report.runs import command, quick_run, rewrite, small_run, text_of
 from tests.studies import ROOT, folder_of, run_here
 
 MARKUP = "</script><img src=x onerror=console.error(1)><b>bold</b><a href='x'>link</a>"
 NAME = "<img src=x onerror=console.error(2)>"
 SHORT = {"prompt_tokens": 64, "output_tokens": 8, "requests": 32, "load": {"concurrency": 16}}
 BRIEF = {"workload": SHORT, "tune": {"max-num-seqs": [16]}, "benchmark": {"repeats": 1}}
-
-
-def text_of(stored, section=None):
-    """The page's words, or one section's, without its scripts."""
-    page = write_report(stored).read_text()
-    page = page[page.index("<body>") : page.index("</main>")]
-    if section:
-        page = re.search(rf'<section id="{section}".*?</section>', page, re.S)[0]
-    page = re.sub(r"<script.*?</script>|<[^>]*>", " ", page, flags=re.S)
-    return " ".join(html.unescape(page).split())
 
 
 def test_the_first_screen_holds_the_decision(finished):
