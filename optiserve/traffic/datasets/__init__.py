@@ -1,0 +1,1 @@
+"""Datasets of real prompts and conversations, as a source of traffic."""

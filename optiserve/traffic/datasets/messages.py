@@ -1,0 +1,112 @@
+"""A recorded conversation as messages, from the forms of OpenAI, ShareGPT and others."""
+
+import ast
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from optiserve.records.traffic import Message
+from optiserve.traffic.datasets import names
+from optiserve.traffic.datasets.names import ROLES, filled, first, plain
+
+_MEDIA = ("image", "audio", "video", "file", "inlinedata")
+"""The words by which a part of a message is known not to be text."""
+
+
+def text_of(value: Any) -> str:
+    """Return the text in a cell or in the parts of a message. A tool call is kept as JSON."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(text_of, value)))
+    if not isinstance(value, dict):
+        return "" if value is None else str(value)
+    fields = filled(value)
+    if (inner := first(fields, names.SPEECH)) is not None:
+        return text_of(inner)
+    return "" if _is_media(fields) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def has_media(value: Any) -> bool:
+    """Return whether a list of messages has a part that is an image, a sound or a file."""
+    if isinstance(value, dict):
+        fields = filled(value)
+        return _is_media(fields) or has_media(first(fields, names.SPEECH))
+    return isinstance(value, list) and any(map(has_media, value))
+
+
+def _is_media(fields: dict[str, Any]) -> bool:
+    kind = str(fields.get("type") or next(iter(fields), ""))
+    return any(word in kind for word in _MEDIA)
+
+
+def is_message(value: Any) -> bool:
+    """Return whether this is what one speaker of a known role said."""
+    if not isinstance(value, dict):
+        return False
+    fields = filled(value)
+    speaker = first(fields, names.SPEAKER)
+    return (
+        isinstance(speaker, str)
+        and plain(speaker) in ROLES
+        and any(plain(name) in names.SPEECH for name in value)
+    )
+
+
+def listed(value: Any) -> list[Any]:
+    """Return a conversation's items, also from a cell's text or from a list for each key."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return list(parse(value.strip()))
+            except (ValueError, SyntaxError, TypeError, MemoryError):
+                continue
+    if isinstance(value, dict) and all(isinstance(each, list) for each in value.values()):
+        return [dict(zip(value, each, strict=True)) for each in zip(*value.values(), strict=False)]
+    return value if isinstance(value, list) else []
+
+
+def messages_in(items: list[Any], only_questions: bool = False) -> list[Message]:
+    """Return what was said. An answer that was not recorded has no content.
+
+    Bare texts are questions and answers in turn, unless they are `only_questions`. Of speakers
+    whose names say nothing, the first is the user and the others answer.
+    """
+    said = list(_said(items, only_questions))
+    strangers = [speaker for speaker, _ in said if speaker not in ROLES]
+    has_user = any(ROLES.get(speaker) == "user" for speaker, _ in said)
+    roles = ROLES if has_user or not strangers else ROLES | {strangers[0]: "user"}
+    return [Message(roles.get(speaker, "assistant"), text) for speaker, text in said]
+
+
+def _said(items: list[Any], only_questions: bool) -> Iterator[tuple[str, str]]:
+    for index, item in enumerate(items):
+        fields = filled(item) if isinstance(item, dict) else {}
+        if isinstance(item, list):
+            yield from _said(item, False)
+        elif (speaker := first(fields, names.SPEAKER)) is not None:
+            name = speaker.get("role") if isinstance(speaker, dict) else speaker
+            parts = [first(fields, names.SPEECH), first(fields, ("toolcalls", "functioncall"))]
+            yield plain(str(name)), text_of(parts)
+        elif question := first(fields, (*names.ASKING, "instruction", "input")):
+            yield "system", text_of(first(fields, names.SYSTEM))
+            yield "user", text_of(question)
+            yield "assistant", text_of(first(fields, names.ANSWER))
+        elif text := item if isinstance(item, str) else text_of(first(fields, names.SPEECH)):
+            yield "user" if only_questions or index % 2 == 0 else "assistant", text
+            if only_questions:
+                yield "assistant", ""
+
+
+def joined(messages: list[Message]) -> list[Message]:
+    """Join the messages that one role sent in a row, as many chat templates demand."""
+    kept: list[Message] = []
+    for role, content in messages:
+        content = content if content.strip() else ""
+        if not content and (role != "assistant" or not kept):
+            continue
+        if kept and kept[-1].role == role:
+            content = "\n".join(filter(None, (kept.pop().content, content)))
+        # Half of a surrogate pair, which JSON allows, can be neither counted nor sent.
+        kept.append(Message(role, content.encode(errors="replace").decode()))
+    return kept
