@@ -11,6 +11,9 @@ from pandas.util import hash_array
 from optiserve.records.errors import Problem
 
 Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Counts = NDArray[np.int32]
+Keys = NDArray[np.uint64]
 
 _DECIMAL = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _SPACING = "[\\s'\N{RIGHT SINGLE QUOTATION MARK}\\x00]"
@@ -48,8 +51,6 @@ class Numbers:
 
     def read(self, cells: pa.Array) -> Floats:
         if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
-            return floats(cells)
-        if pa.types.is_decimal(cells.type):
             return floats(cells)
         text = as_text(cells)
         has_points = pc.any(pc.match_substring(text, ".")).as_py()
@@ -99,18 +100,18 @@ class Numbers:
         return mark
 
 
-def keys(cells: pa.Array) -> NDArray[np.uint64]:
+def keys(cells: pa.Array) -> Keys:
     """Return a hash of each id, which is 0 where there is none."""
     encoded = as_text(cells).fill_null("").dictionary_encode()
     distinct = encoded.dictionary
     if pc.any(pc.ends_with(distinct, ".0")).as_py():
         distinct = pc.replace_substring_regex(distinct, r"^(-?\d+)\.0$", r"\1")
-    hashes = hash_array(distinct.to_numpy(zero_copy_only=False), categorize=False)
+    hashed = hash_array(distinct.to_numpy(zero_copy_only=False), categorize=False)
     is_missing = np.asarray(pc.is_in(pc.utf8_lower(distinct), _NO_ID))
-    return np.where(is_missing, np.uint64(0), hashes)[np.asarray(encoded.indices)]
+    return np.where(is_missing, np.uint64(0), hashed)[np.asarray(encoded.indices)]
 
 
-def id_lists(cells: pa.Array) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
+def id_lists(cells: pa.Array) -> tuple[Keys, Integers]:
     """Return the ids of all the cells, and how many each has. A cell is a list, or spells one."""
     if not hasattr(cells.type, "value_field"):
         words = pc.replace_substring_regex(as_text(cells), r"""\.0\b|[\[\](){},;|'"]""", " ")

@@ -25,10 +25,22 @@ class Role(Enum):
     """The `CHAT` of the session's previous request."""
     BLOCKS = auto()
     BLOCK_SIZE = auto()
+    SCOPE = auto()
+    """Rows share blocks only within one scope."""
 
 
 Columns = dict[Role, Name]
 REQUIRED = (Role.TIME, Role.PROMPT, Role.OUTPUT)
+AGENT_COLUMNS: Columns = {
+    Role.TIME: ("t",),
+    Role.PROMPT: ("in",),
+    Role.OUTPUT: ("out",),
+    Role.DURATION: ("api_time",),
+    Role.SESSION: ("session",),
+    Role.BLOCKS: ("hash_ids",),
+    Role.BLOCK_SIZE: ("block_size",),
+    Role.SCOPE: ("hash_id_scope",),
+}
 
 UNITS = {
     "nanoseconds": (1e-9, "ns|nanos?|nanoseconds?"),
@@ -95,6 +107,7 @@ _NAMES = {
     Role.PARENT: ["parentchatid"],
     Role.BLOCKS: ["(?:block)?hashids|blockhashes|blockids"],
     Role.BLOCK_SIZE: ["blocksize"],
+    Role.SCOPE: ["hashidscope"],
 }
 """The patterns of each role's names, without case or punctuation, the most telling first."""
 _PATTERNS = {role: [re.compile(each) for each in names] for role, names in _NAMES.items()}
@@ -102,6 +115,7 @@ _TEXT = re.compile("prompts?|text|messages|conversations?|question|instruction|i
 _LONGEST_NAME = 200
 
 MOONCAKE, BAILIAN, BURSTGPT = "Mooncake trace", "Bailian trace", "BurstGPT trace"
+AGENTS, OTHER = "agent sessions", "request log"
 _LAYOUTS = {
     ("timestamp", "contexttokens", "generatedtokens"): "Azure trace",
     ("timestamp", "requesttokens", "responsetokens"): BURSTGPT,
@@ -118,7 +132,10 @@ def find_columns(names: Iterable[Name]) -> Columns:
             if fits := [name for name in spelled if any(map(pattern.fullmatch, spelled[name]))]:
                 found[role] = min(fits, key=lambda name: len(spelled[name]))
                 break
+    if found == AGENT_COLUMNS:
+        return found
     unused = [Role.SESSION] if {Role.CHAT, Role.PARENT} <= set(found) else [Role.CHAT, Role.PARENT]
+    unused.append(Role.SCOPE)
     if not re.fullmatch(f"time{_CLOCK}", _last(found.get(Role.TIME))):
         unused.append(Role.DATE)
     if not re.fullmatch("(?:usage)?inputtokens?(?:count)?", _last(found.get(Role.PROMPT))):
@@ -139,10 +156,12 @@ def are_of_a_trace(names: Sequence[Name]) -> bool:
 
 def layout_of(columns: Columns) -> str:
     """Return the name of the published layout that has these columns, or else `request log`."""
+    if columns == AGENT_COLUMNS:
+        return AGENTS
     if Role.PARENT in columns:
         return BAILIAN
     time, prompt, output = (_plain("".join(columns[role])) for role in REQUIRED)
-    return _LAYOUTS.get((time, prompt, output), "request log")
+    return _LAYOUTS.get((time, prompt, output), OTHER)
 
 
 def unit_in(name: Name, role: Role) -> str | None:

@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
-from optiserve.traffic.traces.blocks import Integers
+from optiserve.traffic.traces.cells import Counts, Integers, Keys
 from optiserve.traffic.traces.columns import Role
 
-Keys = NDArray[np.uint64]
 
-
-def session_of_each(ids: Mapping[Role, Keys], rows: Integers) -> NDArray[np.int32] | None:
+def session_of_each(ids: Mapping[Role, Keys], rows: Integers) -> Counts | None:
     """Return, for each of these rows, the index among them of the first in its session.
 
     A row with no id is a session of its own. If none has one, the log has no sessions.

@@ -7,16 +7,16 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from optiserve.records.errors import InputError
 from optiserve.traffic.traces.columns import REQUIRED, Columns, Name, Role, required_found
-from optiserve.traffic.traces.files import Lines, check_lines, open_text
-from optiserve.traffic.traces.limits import MAX_LINE
+from optiserve.traffic.traces.files import MAX_LINE, Lines, open_text
 from optiserve.traffic.traces.skipped import BAD_CELLS, Skipped
-from optiserve.traffic.traces.table import Batch, batch_of_table, batch_of_texts
+from optiserve.traffic.traces.table import Batch, Table, batch_of_table
 
 _SEPARATORS = ",;\t| "
 _HEADER_LINES = 50
@@ -26,10 +26,8 @@ _NOT_DATA = re.compile(r"[\s\x00\x1a,;|\"]*|```\w*\s*")
 """An empty row, or the fence of a table that was copied from Markdown."""
 
 
-class Delimited:
+class Delimited(Table):
     """The `Table` of a CSV file. Its header is the first line that names most of what is needed."""
-
-    place = "line"
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -50,7 +48,6 @@ class Delimited:
         self.may_have_decimal_commas = self._separator == ";"
 
     def batches(self, columns: Columns, skipped: Skipped) -> Iterator[Batch]:
-        check_lines(self._path)
         with open_text(self._path) as text:
             lines = Lines(self._path, text)
             list(itertools.islice(lines, self._header))
@@ -108,6 +105,9 @@ class Delimited:
                 skipped.add(BAD_CELLS, f"line {line}")
             elif not _NOT_DATA.fullmatch("".join(cells)):
                 cells += [""] * (width - len(cells))
-                rows.append([cells[index] for index in indices.values()])
+                rows.append(cells)
                 places.append(line)
-        return batch_of_texts(list(indices), rows, places)
+        texts = {
+            role: pa.array([row[i] for row in rows], pa.string()) for role, i in indices.items()
+        }
+        return Batch(texts, np.array(places))

@@ -13,31 +13,51 @@ import pyarrow as pa
 
 from optiserve.config.text import LEGACY_ENCODING, decode
 from optiserve.records.errors import InputError
-from optiserve.traffic.traces.limits import MAX_BYTES, MAX_LINE, MAX_ROWS, over_limit
 
-_GZIP = b"\x1f\x8b"
-_HEAD_BYTES = 65_536
-"""So much of a file's start decides its encoding."""
+MAX_BYTES = 8_000_000_000
+"""Of a file or a folder, and of a compressed file once it is unpacked."""
+MAX_ROWS = 20_000_000
+MAX_FILES = 100_000
+MAX_LINE = 16_000_000
+"""The characters in one line of a CSV or JSON Lines log."""
 CHUNK = 4_000_000
 """The characters that are parsed at a time."""
+_HEAD_BYTES = 65_536
+"""So much of a file's start decides its encoding."""
+_GZIP = b"\x1f\x8b"
+
+
+def over_limit(place: Path | str, limit: int, unit: str) -> InputError:
+    """Return the error for a trace, or a line of one, that holds more than `limit` of `unit`."""
+    return InputError(
+        f"{place}: it is over the limit of {limit:,} {unit}.\n"
+        "Use a part of the trace, such as its busiest day, with only the columns that are needed."
+    )
 
 
 @contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Open the file, unpacked. Whatever stops it from being read becomes an `InputError`."""
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever stops the path from being read into an `InputError`."""
     try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path}: it is not a regular file.\nSave the log in a file first.")
-        if path.stat().st_size > MAX_BYTES:
-            raise over_limit(path, MAX_BYTES, "bytes")
-        with path.open("rb") as file:
-            is_packed = file.peek().startswith(_GZIP)
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_packed else file
+        yield
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
         raise InputError(
             f"{path}: it cannot be read: {cause}.\nCheck the path, and that the file is whole."
         ) from error
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Open the file, unpacked, or refuse one that is too large."""
+    with reading(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise over_limit(path, MAX_BYTES, "bytes")
+        if not path.is_file():
+            raise InputError(f"{path}: it is not a regular file.\nSave it in a file first.")
+        with path.open("rb") as file:
+            is_packed = file.peek().startswith(_GZIP)
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_packed else file
 
 
 @contextlib.contextmanager
@@ -66,29 +86,27 @@ class Lines:
 
     def chunks(self) -> Iterator[tuple[int, str]]:
         """Yield many whole lines at a time, after the number of the first of them."""
+        self._count()
         while (first := self.number + 1) and (chunk := self._read(CHUNK)):
             yield first, chunk
+
+    def _count(self) -> None:
+        """Refuse a file of too many lines before they are parsed, which would take far longer."""
+        with open_bytes(self._path) as file:
+            lines = (head := file.read(_HEAD_BYTES)).count(b"\n")
+            if lines * self._path.stat().st_size > MAX_ROWS * len(head):
+                while chunk := file.read(CHUNK):
+                    if (lines := lines + chunk.count(b"\n")) > MAX_ROWS:
+                        raise over_limit(self._path, MAX_ROWS, "rows")
 
     def _read(self, least: int) -> str:
         text = self._text.read(least) + self._text.readline(MAX_LINE + 1)
         self._characters += len(text)
         self.number += text.count("\n") + (text[-1:] not in "\n")
-        if len(text) > MAX_LINE and len(text) - text.rfind("\n", 0, -1) - 1 > MAX_LINE:
+        if len(text) - text.rfind("\n", 0, -1) - 1 > MAX_LINE:
             raise over_limit(f"{self._path}:{self.number}", MAX_LINE, "characters in a line")
         if self._characters > MAX_BYTES:
             raise over_limit(self._path, MAX_BYTES, "bytes")
         if self.number > MAX_ROWS:
             raise over_limit(self._path, MAX_ROWS, "rows")
         return text
-
-
-def check_lines(path: Path) -> None:
-    """Refuse a file of too many lines before any is parsed, which would take far longer."""
-    with open_bytes(path) as file:
-        head = file.read(_HEAD_BYTES)
-        lines = head.count(b"\n")
-        if lines * path.stat().st_size <= MAX_ROWS * len(head):
-            return
-        while chunk := file.read(CHUNK):
-            if (lines := lines + chunk.count(b"\n")) > MAX_ROWS:
-                raise over_limit(path, MAX_ROWS, "rows")

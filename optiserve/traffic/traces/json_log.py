@@ -1,20 +1,21 @@
 """Logs as JSON: an object on each line, or an array of objects."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import json as arrow_json
 from pydantic_core import from_json
 
 from optiserve.traffic.traces.columns import REQUIRED, Columns, Name, Role, required_found
-from optiserve.traffic.traces.files import Lines, check_lines, open_text
+from optiserve.traffic.traces.files import MAX_ROWS, Lines, open_text, over_limit
 from optiserve.traffic.traces.json_values import BETWEEN, json_values
-from optiserve.traffic.traces.limits import MAX_ROWS, over_limit
 from optiserve.traffic.traces.skipped import NOT_JSON, Skipped
-from optiserve.traffic.traces.table import Batch, batch_of_table, batch_of_texts
+from optiserve.traffic.traces.table import Batch, Table, batch_of_table
 
 _RECORDS_SAMPLED = 200
 """The names of the columns are those in so many of the first objects."""
@@ -25,11 +26,8 @@ _BLOCK_BYTES = 1_000_000
 """Arrow shares a chunk among its threads in blocks of this size."""
 
 
-class JsonLines:
+class JsonLines(Table):
     """The `Table` of a JSON Lines file, in which a broken line spoils only itself."""
-
-    place = "line"
-    may_have_decimal_commas = False
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -39,7 +37,6 @@ class JsonLines:
         self.names = list(self._examples)
 
     def batches(self, columns: Columns, skipped: Skipped) -> Iterator[Batch]:
-        check_lines(self._path)
         with open_text(self._path) as text:
             lines = Lines(self._path, text)
             for first, chunk in lines.chunks():
@@ -52,7 +49,7 @@ class JsonLines:
                     for number, line in numbered
                     if not BETWEEN.fullmatch(f"{line}\n")
                 )
-                yield _batch(records, columns, skipped, self.place)
+                yield batch_of_records(records, columns, skipped, self.place)
 
     def _at_once(self, chunk: str, first: int, last: int, columns: Columns) -> Batch | None:
         """Parse a chunk in which every line has the types of the first, or else return None."""
@@ -74,11 +71,10 @@ class JsonLines:
         return batch_of_table(table, columns, first) if is_regular else None
 
 
-class JsonDocument:
+class JsonDocument(Table):
     """The `Table` of a JSON array, which may stand under a key such as `data`."""
 
     place = "record"
-    may_have_decimal_commas = False
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -90,7 +86,7 @@ class JsonDocument:
             if first[0] > MAX_ROWS:
                 raise over_limit(self._path, MAX_ROWS, "rows")
             some = itertools.chain([first], itertools.islice(records, _BATCH_ROWS - 1))
-            yield _batch(some, columns, skipped, self.place)
+            yield batch_of_records(some, columns, skipped, self.place)
 
     def _records(self) -> Iterator[Any]:
         values = json_values(self._path)
@@ -153,22 +149,31 @@ def _fields(types: dict[Name, pa.DataType]) -> list[pa.Field]:
     return fields
 
 
-def _batch(
+def batch_of_records(
     records: Iterable[tuple[int, Any]], columns: Columns, skipped: Skipped, place: str
 ) -> Batch:
+    """Return the batch of numbered values that were parsed one by one."""
     rows, places = [], []
     for number, record in records:
         if isinstance(record, dict):
-            rows.append([_text_at(record, name) for name in columns.values()])
+            rows.append(record)
             places.append(number)
         else:
             skipped.add(NOT_JSON, f"{place} {number}")
-    return batch_of_texts(list(columns), rows, places)
+    return Batch({role: _cells(rows, name) for role, name in columns.items()}, np.array(places))
 
 
-def _text_at(value: Any, name: Name) -> str | None:
+def _cells(values: list[Any], name: Name) -> pa.Array:
     for key in name:
-        value = value.get(key) if isinstance(value, dict) else None
+        values = [each.get(key) if isinstance(each, dict) else None for each in values]
+    # Arrow would read `true` among numbers as 1.
+    if bool not in set(map(type, values)):
+        with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+            return pa.array(values)
+    return pa.array(map(_spelled, values), pa.string())
+
+
+def _spelled(value: Any) -> str | None:
     if isinstance(value, float):
         # With four decimals or more, the point cannot be taken for a thousands separator.
         return f"{value:.0f}" if value.is_integer() else f"{value:.12f}"

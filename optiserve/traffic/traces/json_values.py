@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from optiserve.records.errors import InputError
-from optiserve.traffic.traces.files import CHUNK, open_text
-from optiserve.traffic.traces.limits import MAX_BYTES, MAX_JSON_VALUE, over_limit
+from optiserve.traffic.traces.files import CHUNK, MAX_BYTES, open_text, over_limit
 
+MAX_JSON_VALUE = 256_000_000
+"""The characters in one JSON object, such as a whole agent session."""
 BETWEEN = re.compile(r"(?:[\s,\[\]\x00\x1a\ufeff]+|(?://|#|```)[^\n]*\n|```\Z)*+")
 """What may stand around the objects: an array's punctuation, comments and a Markdown fence."""
 _LONGEST_WORD = 16

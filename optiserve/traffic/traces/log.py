@@ -12,9 +12,14 @@ from numpy.typing import NDArray
 from optiserve.config.limits import MAX_TOKENS
 from optiserve.records.errors import InputError, Problem
 from optiserve.traffic.traces import skipped as reasons
-from optiserve.traffic.traces.blocks import Blocks, Integers
-from optiserve.traffic.traces.cells import Floats, Numbers, keys
+from optiserve.traffic.traces.blocks import Blocks, Spans, block_size
+from optiserve.traffic.traces.cells import Counts, Floats, Integers, Numbers, keys
+from optiserve.traffic.traces.clock import spread, tick_of
 from optiserve.traffic.traces.columns import (
+    AGENTS,
+    BAILIAN,
+    MOONCAKE,
+    OTHER,
     REQUIRED,
     UNITS,
     Columns,
@@ -37,6 +42,7 @@ _EXAMPLES = {
     Role.PROMPT: ("the prompt's length", "prompt_tokens"),
     Role.OUTPUT: ("the answer's length", "output_tokens"),
 }
+_USUAL_BLOCK_SIZES = {MOONCAKE: 512, BAILIAN: 16, AGENTS: 64}
 _NAMES_SHOWN = 12
 _UNREADABLE = -1
 
@@ -48,16 +54,14 @@ class Log:
     kind: str
     times: Floats
     """In seconds from the first."""
-    prompts: NDArray[np.int32]
-    outputs: NDArray[np.int32]
-    rows: Integers
-    """The position of each among the rows that were read, by which `blocks` knows it."""
+    has_clock: bool
+    """Whether the times say anything of when sessions start."""
+    prompts: Counts
+    outputs: Counts
     durations: NDArray[np.float32] | None
-    sessions: NDArray[np.int32] | None
+    sessions: Counts | None
     """The index of the first request of each one's session."""
-    blocks: Blocks | None
-    block_size: int | None
-    """The size that the log itself states."""
+    spans: Spans | None
     skipped: Skipped
     notes: list[str]
 
@@ -67,9 +71,8 @@ def read_log(path: Path, table: Table, context: int | None) -> Log:
     columns, skipped = _columns(path, table), Skipped(path)
     collector = _Collector(dict(columns), table)
     try:
-        with contextlib.closing(table.batches(collector.columns, skipped)) as batches:  # type: ignore[type-var]
-            for batch in batches:
-                collector.add(batch)
+        for batch in table.batches(collector.columns, skipped):
+            collector.add(batch)
         times = collector.times.seconds()
     except Problem as problem:
         raise InputError(f"{path}: the column {shown(columns[Role.TIME])} {problem}") from None
@@ -78,6 +81,45 @@ def read_log(path: Path, table: Table, context: int | None) -> Log:
     places, prompts, outputs = map(collector.take, (None, Role.PROMPT, Role.OUTPUT))
     for role in columns.keys() & _CACHED:
         prompts += np.where(prompts < 0, 0, np.maximum(collector.take(role), 0))
+    rows = _usable(times, prompts, outputs, context or MAX_TOKENS, skipped, table.place, places)
+    rows = rows[np.argsort(times[rows], kind="stable")]
+    times = times[rows] - times[rows[0]]
+    kind, notes = layout_of(columns), [*_column_notes(columns), *collector.times.notes]
+    if not (has_clock := kind != AGENTS and bool(times[-1])):
+        cause = "Its sessions have no common clock" if kind == AGENTS else "Its times are all equal"
+        notes.append(f"{cause}, so they start at random moments.")
+    elif tick := tick_of(times):
+        times = spread(times, tick)
+        notes.append(
+            f"Its clock ticks every {tick:.3g} s, so the requests of each tick are spread "
+            "over it at random, in their order."
+        )
+    spans = collector.spans(prompts, rows, _USUAL_BLOCK_SIZES.get(kind), notes)
+    ids = {role: collector.take(role) for role in _IDS if role in columns}
+    return Log(
+        kind=kind,
+        times=times,
+        has_clock=has_clock,
+        prompts=prompts[rows],
+        outputs=outputs[rows],
+        durations=collector.take(Role.DURATION)[rows] if Role.DURATION in columns else None,
+        sessions=session_of_each(ids, rows),
+        spans=spans,
+        skipped=skipped,
+        notes=notes,
+    )
+
+
+def _usable(
+    times: Floats,
+    prompts: Counts,
+    outputs: Counts,
+    context: int,
+    skipped: Skipped,
+    place: str,
+    places: Counts,
+) -> Integers:
+    """Return the rows that can be sent, and count each of the others under its first fault."""
     faults = {
         reasons.NO_TIME: np.isnan(times),
         reasons.NO_PROMPT: prompts < 0,
@@ -85,32 +127,15 @@ def read_log(path: Path, table: Table, context: int | None) -> Log:
         reasons.HUGE: prompts + outputs > MAX_TOKENS,
         reasons.FAILED: outputs == 0,
         reasons.EMPTY_PROMPT: prompts == 0,
-        reasons.too_long(context or MAX_TOKENS): prompts + outputs > (context or MAX_TOKENS),
+        reasons.too_long(context): prompts + outputs > context,
     }
     is_used = np.ones(len(times), dtype=bool)
     for reason, is_faulty in faults.items():
         if count := int((is_faulty := is_faulty & is_used).sum()):
-            skipped.add(reason, f"{table.place} {places[is_faulty.argmax()]}", count)
+            skipped.add(reason, f"{place} {places[is_faulty.argmax()]}", count)
             is_used &= ~is_faulty
     skipped.check(int(is_used.sum()))
-    rows = np.flatnonzero(is_used)
-    rows = rows[np.argsort(times[rows], kind="stable")]
-    times = times[rows] - times[rows[0]]
-    ids = {role: collector.take(role) for role in _IDS if role in columns}
-    stated = collector.take(Role.BLOCK_SIZE).max() if Role.BLOCK_SIZE in columns else 0
-    return Log(
-        kind=layout_of(columns),
-        times=times,
-        prompts=prompts[rows],
-        outputs=outputs[rows],
-        rows=rows,
-        durations=collector.take(Role.DURATION)[rows] if Role.DURATION in columns else None,
-        sessions=session_of_each(ids, rows),
-        blocks=collector.blocks,
-        block_size=int(stated) if stated > 0 else None,
-        skipped=skipped,
-        notes=[*_column_notes(columns), *collector.times.notes],
-    )
+    return np.flatnonzero(is_used)
 
 
 class _Collector:
@@ -120,7 +145,7 @@ class _Collector:
         commas = table.may_have_decimal_commas
         self.columns = columns
         self.times = Times(columns, commas)
-        self.blocks = Blocks() if Role.BLOCKS in columns else None
+        self._blocks = Blocks()
         self._counts = {role: Numbers("tokens?", True, commas) for role in _COUNTS}
         unit = unit_in(columns[Role.DURATION], Role.DURATION) if Role.DURATION in columns else None
         self._duration_scale, spellings = UNITS[unit or "seconds"]
@@ -143,17 +168,39 @@ class _Collector:
                 with contextlib.suppress(Problem):
                     seconds = self._durations.read(cells) * self._duration_scale
                 self._parts[role].append(np.clip(seconds, 0, MAX_TOKENS).astype(np.float32))
-            elif role is Role.BLOCKS and self.blocks:
-                self.blocks.add(cells)
-                if self.blocks.is_full:
+            elif role is Role.BLOCKS:
+                scopes = batch.cells.get(Role.SCOPE)
+                self._blocks.add(cells, None if scopes is None else keys(scopes))
+                if self._blocks.is_full:
                     del self.columns[role]
+
+    def spans(
+        self, prompts: Counts, rows: Integers, usual: int | None, notes: list[str]
+    ) -> Spans | None:
+        """Hand over the spans of these rows, if they have ids, and note what had to be assumed."""
+        blocks, self._blocks = self._blocks, Blocks()
+        known = rows[rows < len(blocks.counts)]
+        if not blocks.counts[known].any():
+            return None
+        stated = Role.BLOCK_SIZE in self.columns
+        sizes = self.take(Role.BLOCK_SIZE) if stated else np.zeros_like(prompts)
+        if (sizes[known] <= 0).any():
+            size = block_size(blocks.counts[known], prompts[known], usual)
+            sizes[sizes <= 0] = size
+            notes.append(f"Each block id is taken to stand for {size:,} tokens.")
+        if len(known) < len(rows):
+            notes.append(
+                f"Prefix reuse and the loads come from its first {len(known):,} requests, "
+                "since the block ids of more are not read."
+            )
+        return blocks.spans(prompts, sizes).in_order(rows)
 
     def take(self, role: Role | None) -> NDArray[Any]:
         """Hand over a whole column, or with None the place of each row."""
         return np.concatenate(self._parts.pop(role))
 
 
-def _whole(values: Floats) -> NDArray[np.int32]:
+def _whole(values: Floats) -> Counts:
     is_count = np.isfinite(values) & (values >= 0) & (values == np.round(values))
     return np.where(is_count, np.minimum(values, MAX_TOKENS + 1), _UNREADABLE).astype(np.int32)
 
@@ -173,7 +220,7 @@ def _columns(path: Path, table: Table) -> Columns:
 
 
 def _column_notes(columns: Columns) -> list[str]:
-    if layout_of(columns) != "request log":
+    if layout_of(columns) != OTHER:
         return []
     time, prompt, output = (shown(columns[role]) for role in REQUIRED)
     prompt = " plus ".join([prompt, *(shown(columns[role]) for role in _CACHED if role in columns)])

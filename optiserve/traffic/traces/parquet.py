@@ -7,21 +7,18 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from optiserve.traffic.traces.columns import Columns, Name
-from optiserve.traffic.traces.files import open_bytes
-from optiserve.traffic.traces.limits import MAX_ROWS, over_limit
+from optiserve.traffic.traces.files import MAX_ROWS, open_bytes, over_limit
 from optiserve.traffic.traces.skipped import Skipped
-from optiserve.traffic.traces.table import Batch, batch_of_table
+from optiserve.traffic.traces.table import Batch, Table, batch_of_table
 
-MAGIC = b"PAR1"
 _BATCH_ROWS = 16_384
 _BUFFER_BYTES = 1_000_000
 
 
-class Parquet:
+class Parquet(Table):
     """The `Table` of a Parquet file."""
 
     place = "row"
-    may_have_decimal_commas = False
 
     def __init__(self, path: Path) -> None:
         self._path = path

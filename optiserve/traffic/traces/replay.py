@@ -7,12 +7,13 @@ import numpy as np
 
 from optiserve.records.traffic import Session, Turn
 from optiserve.traffic.source import SPARE, Ask
-from optiserve.traffic.traces.blocks import Integers
-from optiserve.traffic.traces.cells import Floats
+from optiserve.traffic.traces.blocks import ranges
+from optiserve.traffic.traces.cells import Floats, Integers
 from optiserve.traffic.traces.recording import Recording
 from optiserve.traffic.traces.stretches import Stretches
 
-_MOST_PAST_REQUESTS = 50_000
+_MOST_PAST_REQUESTS = 100_000
+"""Sessions that are still under way are looked for no further back than this."""
 
 
 class Replay:
@@ -24,25 +25,25 @@ class Replay:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._stretches = Stretches(recording)
-        self._sessions = len(recording.starts)
+        self._sessions = len(recording.firsts) - 1
         self._requests = len(recording.prompts)
 
     def sessions(self, ask: Ask) -> list[Session]:
         """Do as `Source.sessions`."""
         is_paced_talk = self._sessions < self._requests and ask.rate is not None
         first = self._stretches.choose(ask.requests, ask.cache_tokens, ask.seed)
-        opening = int(self._recording.firsts[first])
+        opening = self._request_at(first)
         end = self._session_from(opening + ask.requests * (SPARE if is_paced_talk else 1))
         oldest = self._session_from(opening - _MOST_PAST_REQUESTS)
         warming = max(self._stretches.past(first, ask.cache_tokens), oldest)
         numbers = np.arange(oldest if is_paced_talk else warming, end)
-        is_past = numbers < first
         if ask.rate is None:
             # Streams begin with whole sessions, so nothing of the past may still be under way.
-            lengths = (self._lifetimes(numbers, ask.pace) + 1) * is_past
-            starts = np.where(is_past, -np.cumsum(lengths[::-1])[::-1], 0.0)
+            lengths = (self._lifetimes(numbers, ask.pace) + 1) * (numbers < first)
+            starts = 0.0 - np.cumsum(lengths[::-1])[::-1]
         else:
-            starts = self._starts(numbers, first, self._request_at(end) - opening, ask.rate)
+            seconds = (self._request_at(end) - opening) / ask.rate
+            starts = self._starts(numbers, first, ask.seed) * seconds
         if is_paced_talk:
             # The starts may yet be moved nearer by a factor of SPARE, to make the rate exact.
             is_under_way = starts / SPARE + self._lifetimes(numbers, ask.pace) >= 0
@@ -59,42 +60,35 @@ class Replay:
         lap, index = divmod(session, self._sessions)
         return lap * self._requests + int(self._recording.firsts[index])
 
-    def _starts(self, numbers: Integers, first: int, requests: int, rate: float) -> Floats:
-        """Scale the times, so that the sessions from `first` on send their requests at the rate."""
-        recording = self._recording
-        laps, indices = np.divmod(numbers, self._sessions)
-        times = laps * recording.seconds + recording.starts[indices]
-        coming = times[numbers >= first]
+    def _starts(self, numbers: Integers, first: int, seed: int) -> Floats:
+        """Return the starts, scaled so that those from `first` on lie between 0 and 1."""
+        recording, past = self._recording, first - int(numbers[0])
+        if recording.starts is None:
+            gaps = np.random.default_rng(abs(seed)).exponential(size=len(numbers))
+            times = np.cumsum(gaps[::-1])
+        else:
+            laps, indices = np.divmod(numbers, self._sessions)
+            times = laps * recording.seconds + recording.starts[indices]
+        coming = times[past:] - times[past]
         # One mean gap stands before the first, since the recorded one may be a whole night.
-        gap = (coming[-1] - coming[0]) / max(len(coming) - 1, 1)
-        gap = gap or recording.seconds / self._sessions
-        origin = coming[0] - gap
-        starts = (times - origin) / (coming[-1] - origin)
-        if (numbers < first).any():
-            latest = starts[numbers < first][-1]
-            starts[numbers < first] -= latest + math.ulp(1.0)
-        return np.asarray(starts * (requests / rate))
+        coming += coming[-1] / max(len(coming) - 1, 1) or recording.seconds / self._sessions
+        before = (times[:past] - times[past - 1]) / coming[-1] - math.ulp(1.0)
+        return np.concatenate([before, coming / coming[-1]])
 
     def _lifetimes(self, numbers: Integers, pace: float) -> Floats:
         """Return the seconds that each session lasts, if replies keep that pace."""
-        requests, counts = self._requests_of(numbers % self._sessions)
+        requests, counts = self._requests_of(numbers)
         seconds = self._recording.pauses[requests] + pace * self._recording.outputs[requests]
         return np.asarray(np.add.reduceat(seconds, np.cumsum(counts) - counts))
 
-    def _requests_of(self, sessions: Integers) -> tuple[Integers, Integers]:
-        """Return the requests of these sessions of one lap, and how many each has."""
-        firsts = self._recording.firsts
+    def _requests_of(self, numbers: Integers) -> tuple[Integers, Integers]:
+        """Return the requests of these sessions, and how many each has."""
+        firsts, sessions = self._recording.firsts, numbers % self._sessions
         counts = firsts[sessions + 1] - firsts[sessions]
-        offsets = firsts[sessions] - (np.cumsum(counts) - counts)
-        return np.repeat(offsets, counts) + np.arange(counts.sum()), counts
+        return ranges(firsts[sessions], counts), counts
 
     def _turns(self, numbers: Integers) -> list[tuple[Turn, ...]]:
-        laps, indices = np.divmod(numbers, self._sessions)
-        sessions: list[tuple[Turn, ...]] = []
-        first_text = 0
-        for lap in np.split(indices, np.flatnonzero(np.diff(laps)) + 1):
-            requests, counts = self._requests_of(lap)
-            turns = iter(self._recording.turns(requests, first_text))
-            sessions += [tuple(itertools.islice(turns, count)) for count in counts.tolist()]
-            first_text += 2 * len(requests)
-        return sessions
+        requests, counts = self._requests_of(numbers)
+        laps = np.repeat(numbers // self._sessions, counts)
+        turns = self._recording.turns(requests, (laps - laps[0]) * self._recording.texts)
+        return [tuple(itertools.islice(turns, count)) for count in counts.tolist()]

@@ -7,6 +7,7 @@ from optiserve.config.limits import MAX_TOKENS
 from optiserve.records.errors import InputError
 
 NOT_JSON = "are not a JSON object"
+NO_SESSION = "are JSON, but no agent session"
 BAD_CELLS = "have more cells than the header, or a stray quote"
 NO_TIME = "have no readable time"
 NO_PROMPT = "have no readable prompt length"
@@ -17,6 +18,7 @@ FAILED = "have an answer of 0 tokens, and so failed"
 
 _REMEDIES = {
     NOT_JSON: "Write one JSON object on each line.",
+    NO_SESSION: "Give a folder of objects that each have `requests`, or the file of one log.",
     BAD_CELLS: "Put quotes around each cell that holds the separator, and double a quote in one.",
     NO_TIME: "Write times as 2024-01-31T14:05:09.250Z, or as a number of seconds.",
 }

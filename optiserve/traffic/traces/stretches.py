@@ -3,10 +3,8 @@
 import random
 
 import numpy as np
-from numpy.typing import NDArray
 
-from optiserve.traffic.traces.blocks import Integers
-from optiserve.traffic.traces.cells import Floats
+from optiserve.traffic.traces.cells import Counts, Floats, Integers
 from optiserve.traffic.traces.recording import Recording
 
 _REQUESTS_COMPARED = 300_000
@@ -33,9 +31,10 @@ class Stretches:
     def choose(self, requests: int, cache_tokens: int, seed: int) -> int:
         """Return the session that begins a typical stretch of so many requests."""
         firsts = self._recording.firsts
-        latest = int(firsts[-1]) - requests
-        if latest <= 0:
+        # Whole laps stand for the recording wherever they begin, so only the rest is compared.
+        if not (requests := requests % int(firsts[-1])):
             return 0
+        latest = int(firsts[-1]) - requests
         earliest = 0
         if self.reuses_prefixes:
             # At least half of the places stay open, even if they have less past than is wanted.
@@ -66,22 +65,20 @@ class Stretches:
         rows = firsts[sessions, None] + np.arange(0, requests, step)
         lengths = _lengths(recording.prompts[rows], recording.outputs[rows], recording.hits[rows])
         ends = np.searchsorted(firsts, firsts[sessions] + requests)
-        burstiness = np.array(
-            [_burstiness(recording.starts[a:b]) for a, b in zip(sessions, ends, strict=True)]
-        )
+        burstiness = np.ones(len(sessions))
+        if (starts := recording.starts) is not None:
+            burstiness[:] = [_burstiness(starts[a:b]) for a, b in zip(sessions, ends, strict=True)]
         ratios = [
             *(lengths / self._whole[:, None]),
             # Days and nights make the whole far burstier than any of its stretches.
             burstiness / np.median(burstiness),
-            (ends - sessions) / requests * firsts[-1] / len(recording.starts),
+            (ends - sessions) / requests * firsts[-1] / (len(firsts) - 1),
         ]
         errors = np.log(ratios) / _TOLERANCES[:, None]
         return np.asarray(np.sqrt(np.mean(errors**2, axis=0)))
 
 
-def _lengths(
-    prompts: NDArray[np.int32], outputs: NDArray[np.int32], hits: NDArray[np.int32]
-) -> Floats:
+def _lengths(prompts: Counts, outputs: Counts, hits: Counts) -> Floats:
     """Return the means, the tails and the share of new tokens, along the last axis."""
     means = [each.mean(axis=-1) for each in (prompts, outputs)]
     tails = [np.percentile(each, _TAIL, axis=-1, method="lower") for each in (prompts, outputs)]

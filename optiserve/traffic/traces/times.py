@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 from optiserve.records.errors import Problem
 from optiserve.traffic.traces.cells import Floats, Numbers, as_text, matches
 from optiserve.traffic.traces.columns import (
+    AGENTS,
     BAILIAN,
     BURSTGPT,
     MOONCAKE,
@@ -125,7 +126,7 @@ class Times:
                 f"has numbers such as {middle:.0f}, whose unit cannot be told.\n"
                 "Put the unit in its name, as in time_ms or time_ns, or write ISO 8601 dates."
             )
-        elif self._layout in (BAILIAN, BURSTGPT):
+        elif self._layout in (AGENTS, BAILIAN, BURSTGPT):
             return 1.0
         else:
             is_likely = len(known) <= _FASTEST_LIKELY_RATE * np.ptp(known) / 1000
