@@ -30,7 +30,7 @@ def find_tokenizer(model: str | None) -> tokenizers.Tokenizer | None:
 
         file = try_to_load_from_cache(model, _FILE)
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(file)
+        tokenizer = tokenizers.Tokenizer.from_file(str(file))
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer if tokenizer.encode("word", add_special_tokens=False).ids else None
