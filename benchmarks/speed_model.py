@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from optiserve.engines.simulated.server import Server
+from optiserve.engines.simulated.synthetic import Length, Synthetic
 from optiserve.gpus.catalogue import Card, find_card
 from optiserve.plan.architecture import shape_of
 from optiserve.plan.engine_args import EngineArgs
@@ -29,7 +30,6 @@ from optiserve.plan.speed_constants import FITTED, SpeedConstants
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import FlagValue
 from optiserve.scoring.metrics import summarize
-from optiserve.traffic.synthetic import Length, Traffic
 
 TARGETS = {"TPOT": 0.15, "TTFT": 0.35}
 """For the median error on the dense models."""
@@ -82,8 +82,8 @@ class Row:
         step = StepTime(self.shape, self.card, self.args, constants)
         server = Server(step, {}, self.kv_cache_tokens or 0, self.args.max_model_len)
         prompt, output = Length.exactly(self.lengths.prompt), Length.exactly(self.lengths.output)
-        traffic = Traffic(prompt, output, streams=self.concurrency, requests=self.requests)
-        got = summarize(server.serve([traffic], seed=0, slowdown=1.0).levels, None)
+        traffic = Synthetic(prompt, output, streams=self.concurrency, requests=self.requests)
+        got = summarize(server.serve_levels([traffic], seed=0, slowdown=1.0).levels, None)
         assert got.tpot is not None and got.ttft is not None
         return math.log(got.tpot.mean / self.tpot_ms), math.log(got.ttft.mean / self.ttft_ms)
 

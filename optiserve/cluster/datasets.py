@@ -15,7 +15,12 @@ from optiserve.config.fields import map_text
 
 
 def local_files(run: BenchmarkRun) -> list[str]:
-    """Return the files on this machine that `run` names, under whichever key."""
+    """Return the files on this machine that `run` names, under whichever key.
+
+    A workload's files stay here, since the run carries the requests that were drawn from them.
+    """
+    if run.drawn is not None:
+        return []
     texts: dict[str, str] = {}
     map_text(run, lambda text: texts.setdefault(text, text))
     return [text for text in texts if text.startswith("/") and os.path.isfile(text)]  # noqa: PTH113

@@ -32,6 +32,7 @@ from optiserve.records.failure import StepFailed
 from optiserve.records.machine import Gpu, Machine, Slot
 from optiserve.records.measurement import ServerFacts
 from optiserve.study.loading import load_config, parse_config
+from optiserve.study.traffic import study_traffic
 
 _MOST_GIB = 10_000
 """A larger `--gpu-memory` is taken for a slip."""
@@ -188,10 +189,8 @@ def _card(name: str, memory_gib: float | None) -> Card | None:
 
 
 def _longest_requests(study: StudyConfig) -> tuple[Lengths | None, int]:
-    """Return the lengths and the concurrency of the study's longest requests of known size."""
+    """Return the mean lengths and the concurrency of the workload with the longest requests."""
     loads = [
-        (lengths, run.workload.concurrency or 1)
-        for run in study.benchmark.runs
-        if run.workload and (lengths := Lengths.of(run.workload))
+        (Lengths.of(each), each.workload.concurrency or 1) for each in study_traffic(study).values()
     ]
     return max(loads, key=lambda load: load[0].prompt + load[0].output) if loads else (None, 1)

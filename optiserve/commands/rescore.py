@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from optiserve.config.benchmark import Benchmark
 from optiserve.config.dump import dump_config
-from optiserve.config.slo import Slo
+from optiserve.config.slo import Slo, with_classes
 from optiserve.config.study import StudyConfig
 from optiserve.records.errors import InputError
 from optiserve.records.failure import Failure, FailureKind
@@ -76,13 +76,26 @@ def rescore(
 def _changed(
     config: StudyConfig, slo: Mapping[str, object], policy: Mapping[str, object]
 ) -> StudyConfig:
-    limits = config.slo.model_dump() if config.slo else {}
+    limits = config.slo.model_dump() if config.slo and config.slo.limits else {}
+    classes = config.slo.classes if config.slo else {}
+    if (
+        slo
+        and classes
+        and all(
+            run.workload and all(getattr(part, "slo", None) for part in run.workload.parts)
+            for run in config.benchmark.runs
+        )
+    ):
+        raise InputError(
+            "Every class of this mix has an SLO of its own, which these options do not change.\n"
+            "Edit the classes in the study file, and run it again."
+        )
     limits |= {key: None if str(value).lower() == "none" else value for key, value in slo.items()}
     benchmark = config.benchmark.model_dump(exclude_none=True) | dict(policy)
     benchmark.pop("adaptive_repeats", None)  # nothing more is measured
     try:
         changes = {
-            "slo": Slo.model_validate(limits) if limits else None,
+            "slo": with_classes(Slo.model_validate(limits) if limits else None, classes),
             "benchmark": Benchmark.model_validate(benchmark),
         }
     except ValidationError as error:

@@ -25,6 +25,7 @@ from optiserve.records.machine import Gpu, Machine, Slot, is_cpu_build
 from optiserve.search.space import Space
 from optiserve.study.planner_predictor import PlannerPredictor
 from optiserve.study.preflight import cut_workers, require_file_engine
+from optiserve.study.traffic import paced_runs, study_traffic, traffic_notices
 
 _CANDIDATES_SHOWN = 8
 
@@ -77,6 +78,9 @@ def preview(config: StudyConfig) -> Preview:
     slots = _slots(config, gpus, version, notices)
     machine = Machine(tuple(gpus), versions={"vllm": version} if version else {})
     config = _planned(config, slots, machine, help, notices)
+    traffic = study_traffic(config)
+    notices += traffic_notices(traffic)
+    runs = paced_runs(config, traffic).values()
 
     space, redactor = Space(config), Redactor.of(config, os.environ)
     candidates = [Candidate()] * config.baseline.enabled
@@ -88,7 +92,7 @@ def preview(config: StudyConfig) -> Preview:
         version,
         slots,
         [_server_command(config, each, help, redactor) for each in candidates],
-        [_benchmark_command(config, run, redactor) for run in config.benchmark.runs],
+        [_benchmark_command(config, run, redactor) for run in runs],
         [redactor.text(" ".join(notice.splitlines())) for notice in dict.fromkeys(notices)],
     )
 
@@ -139,7 +143,7 @@ def _planned(
         sizes = [len(worker.devices) for worker in allocation.workers]
         size = allocation.gpus_per_trial or max(sizes or gpu_counts(config))
         slots = [Slot("worker", tuple(map(str, range(size))))]
-    predictor = PlannerPredictor(config, slots, [machine])
+    predictor = PlannerPredictor(config, slots, [machine], traffic={})
     notices += predictor.notices()
     if config.auto_tune and config.engine.capabilities.measures:
         notices.append("`tune: auto` is resolved again, for the GPUs that the study runs on.")

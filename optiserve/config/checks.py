@@ -18,8 +18,9 @@ from optiserve.config.metrics import OWN
 from optiserve.config.notices import notices
 from optiserve.config.secret_forms import is_distinctive
 from optiserve.config.secrets import secrets_in
+from optiserve.config.slo import Slo
 from optiserve.config.study import StudyConfig
-from optiserve.config.workload import Workload
+from optiserve.config.workload import Requests, TrafficClass
 from optiserve.flags.parallelism import PARALLEL_SIZES
 from optiserve.flags.rendering import render_flags
 from optiserve.records.candidate import FlagValue
@@ -151,6 +152,7 @@ def _metrics(config: StudyConfig, generators: Generators) -> Iterator[Problem]:
 
 
 def _workloads(config: StudyConfig) -> Iterator[Problem]:
+    slos: dict[str, Slo | None] = {}
     for index, run in enumerate(config.benchmark.runs):
         if (workload := run.workload) is None:
             continue
@@ -158,16 +160,23 @@ def _workloads(config: StudyConfig) -> Iterator[Problem]:
         if workload.capacity and config.slo is None:
             yield Problem("capacity is the load that meets an SLO. Add `slo`.", *place, "load")
         is_open_ended = workload.capacity and not workload.requests
-        if is_open_ended and config.slo and config.slo.attainment == 1:
-            message = "of 1 cannot be shown by any number of requests. Lower it, or set `requests`."
-            yield Problem(message, "slo", "attainment")
-        for problem in (*_context(config, workload), *_adapters(config, workload)):
-            yield Problem(str(problem), *place, *problem.path)
+        for number, part in enumerate(workload.parts):
+            inner = (*place, "mix", number) if workload.mix else place
+            own = part.slo if isinstance(part, TrafficClass) else None
+            if is_open_ended and (slo := own or config.slo) and slo.attainment == 1:
+                cause = "of 1 cannot be shown by any number of requests"
+                key = (*(inner if own else ()), "slo", "attainment")
+                yield Problem(f"{cause}. Lower it, or set `requests`.", *key)
+            if isinstance(part, TrafficClass) and slos.setdefault(part.name, own) != own:
+                cause = f"another run has a class {part.name} with a different slo"
+                yield Problem(f"{cause}. Rename one, or give them the same.", *inner, "name")
+            for problem in (*_context(config, part), *_adapters(config, part)):
+                yield Problem(str(problem), *inner, *problem.path)
 
 
-def _context(config: StudyConfig, workload: Workload) -> Iterator[Problem]:
+def _context(config: StudyConfig, requests: Requests) -> Iterator[Problem]:
     context = config.server.get("max-model-len")
-    tokens = (workload.prompt_tokens or 0) + (workload.output_tokens or 0)
+    tokens = sum(requests.fixed_lengths or ())
     if isinstance(context, int) and 0 < context < tokens and "max-model-len" not in config.tune:
         yield Problem(
             f"a request of {tokens:,} tokens does not fit max-model-len {context:,}. "
@@ -175,13 +184,13 @@ def _context(config: StudyConfig, workload: Workload) -> Iterator[Problem]:
         )
 
 
-def _adapters(config: StudyConfig, workload: Workload) -> Iterator[Problem]:
+def _adapters(config: StudyConfig, requests: Requests) -> Iterator[Problem]:
     if "lora-modules" in config.tune or not config.engine.capabilities.measures:
         return
     modules = config.server.get("lora-modules") or []
     names = config.server.get("served-model-name") or config.model
     served = [*map(str, listed(names)), *map(_adapter_name, listed(modules))]
-    for adapter in workload.adapters:
+    for adapter in requests.adapters:
         if adapter not in served:
             remedy = f"Add {adapter}=PATH to server.lora-modules, and `enable-lora: true`."
             yield Problem(f"the server has no model named {adapter}. {remedy}", "adapters")

@@ -153,15 +153,32 @@ def _runs(draft: Draft) -> None:
 
 
 def _workload(draft: Draft, workload: dict[str, Any], place: str) -> None:
-    if workload.get("load") is None and "slo" not in draft.data:
-        workload["load"] = {"concurrency": DEFAULT_STREAMS}
-        draft.notice(place, f"with no load and no slo, the load is {DEFAULT_STREAMS} streams.")
-    if isinstance(dataset := workload.get("dataset"), str) and not draft.stored:
-        with inside("dataset"):
-            if found := existing(dataset, draft.base, Path.cwd()):
-                workload["dataset"] = _file_or_folder(found)
-            elif dataset.lower().endswith(_DATA_FILES) or not REMOTE_NAME.fullmatch(dataset):
-                raise Problem(f"{absolute(dataset, draft.base)} does not exist. Check the path.")
+    classes = [each if isinstance(each, dict) else {} for each in listed(workload.get("mix"))]
+    has_slo = "slo" in draft.data or any(each.get("slo") for each in classes)
+    if workload.get("load") is None and not has_slo:
+        if workload.get("trace"):
+            workload["load"] = {"scale": 1}
+            draft.notice(place, "with no load and no slo, the trace is sent at its own rate.")
+        else:
+            workload["load"] = {"concurrency": DEFAULT_STREAMS}
+            draft.notice(place, f"with no load and no slo, the load is {DEFAULT_STREAMS} streams.")
+    if not draft.stored:
+        _traffic_paths(draft, workload)
+        for index, each in enumerate(classes):
+            with inside("mix", index):
+                _traffic_paths(draft, each)
+
+
+def _traffic_paths(draft: Draft, requests: dict[str, Any]) -> None:
+    for key in ("dataset", "trace"):
+        if not isinstance(path := requests.get(key), str):
+            continue
+        is_hub_id = REMOTE_NAME.fullmatch(path) and not path.lower().endswith(_DATA_FILES)
+        with inside(key):
+            if found := existing(path, draft.base, Path.cwd()):
+                requests[key] = _file_or_folder(found)
+            elif key == "trace" or not is_hub_id:
+                raise Problem(f"{absolute(path, draft.base)} does not exist. Check the path.")
 
 
 def _data_paths(draft: Draft, run: dict[str, Any], index: int) -> None:

@@ -98,11 +98,17 @@ def _model_files(folder: Path) -> list[tuple[str, str | int]]:
 def _data_files(config: StudyConfig) -> list[Path]:
     names: list[object] = []
     for run in config.benchmark.runs:
-        names.append(run.workload and run.workload.dataset)
+        names += [part.dataset for part in (run.workload.parts if run.workload else ())]
         names += [options.get(key) for options in (*run.data, run.args) for key in DATA_PATH_KEYS]
-    return [Path(name) for name in names if isinstance(name, str) and Path(name).is_file()]
+    files = [Path(name) for name in names if isinstance(name, str) and Path(name).is_file()]
+    workloads = (run.workload for run in config.benchmark.runs if run.workload)
+    traces = [Path(part.trace) for each in workloads for part in each.parts if part.trace]
+    return [*files, *filter(Path.exists, traces)]
 
 
 def _content(path: Path) -> str:
+    if path.is_dir():
+        sessions = (each for each in sorted(path.glob("[!.]*.[jJ][sS][oO][nN]*")) if each.is_file())
+        return _digest([_content(each) for each in sessions])
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

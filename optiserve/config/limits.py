@@ -12,8 +12,10 @@ from functools import reduce
 from typing import Any
 
 from optiserve.config.benchmark import OPTION_KEYS, Generator
+from optiserve.config.distribution import centre
 from optiserve.config.fields import MAX_WAIT_SECONDS, listed
 from optiserve.config.study import StudyConfig
+from optiserve.config.workload import TrafficClass, Workload
 from optiserve.flags.parallelism import PARALLEL_SIZES
 from optiserve.records.errors import InputError, Problem
 from optiserve.records.load import Demand
@@ -32,6 +34,7 @@ MAX_TRIALS = 100_000
 MAX_SEEDS = 10_000
 MAX_GPUS = 4_096
 MAX_TURNS = 1_000
+MAX_THINK_SECONDS = 3_600
 MAX_CLASSES = 32
 
 _NUMBERS = {
@@ -60,8 +63,14 @@ _LISTS = {
     "execution.gpu_allocation.workers": MAX_GPUS,
     "quality.prompts": 10_000,
 }
+_AMOUNTS = {
+    **dict.fromkeys(("prompt_tokens", "output_tokens"), MAX_TOKENS),
+    "turns": MAX_TURNS,
+    "think_time": MAX_THINK_SECONDS,
+}
+"""Limits on a workload's amounts, which hold for every figure of a distribution."""
 _OPTIONS = (
-    (r"requests|count|samples|num_p\w*|num_w\w*", MAX_REQUESTS),
+    (r"prefix_groups|requests|count|samples|num_p\w*|num_w\w*", MAX_REQUESTS),
     (r"(\w+_)?(concurrency|streams)", MAX_STREAMS),
     (r"(request_)?rates?", MAX_RATE),
     (r"\w+_tokens(_min|_max|_stdev)?|\w+_len", MAX_TOKENS),
@@ -79,6 +88,8 @@ def past_limits(config: StudyConfig, spec: Generator) -> Iterator[Problem]:
             yield from _over(size, limit, unit, *path)
     yield from _parallel_sizes(config)
     for index, run in enumerate(config.benchmark.runs):
+        if run.workload:
+            yield from _workload(run.workload, "benchmark", "runs", index, "workload")
         options = run.model_dump(include={"workload", *OPTION_KEYS})
         for name, size, place in _numbers(options, "", "benchmark", "runs", index):
             for names, limit in (*_OPTIONS, *spec.option_limits):
@@ -112,6 +123,18 @@ def _parallel_sizes(config: StudyConfig) -> Iterator[Problem]:
             yield from _over(largest, MAX_GPUS, "", "tune", name)
 
 
+def _workload(workload: Workload, *place: str | int) -> Iterator[Problem]:
+    yield from _over(len(workload.mix), MAX_CLASSES, " classes", *place, "mix")
+    for index, part in enumerate(workload.parts):
+        path = (*place, "mix", index) if workload.mix else place
+        for key, limit in _AMOUNTS.items():
+            for _, size, found in _numbers(part.model_dump(include={key}), "", *path):
+                yield from _over(size, limit, "", *found)
+        slo = part.slo if isinstance(part, TrafficClass) else None
+        for key, seconds in slo.limits.items() if slo else ():
+            yield from _over(seconds, MAX_WAIT_SECONDS, " s", *path, "slo", key)
+
+
 def _numbers(value: object, name: str, *path: str | int) -> Iterator[tuple[str, float, Any]]:
     """Yield the name, amount and path of each value in nested options."""
     if isinstance(value, Mapping):
@@ -131,7 +154,7 @@ def _products(config: StudyConfig, spec: Generator) -> Iterator[Problem]:
     requests = seconds = 0.0
     for index, run in enumerate(benchmark.runs):
         if workload := run.workload:
-            length = (workload.prompt_tokens or 0) + (workload.output_tokens or 0)
+            length = max(centre(p.prompt_tokens) + centre(p.output_tokens) for p in workload.parts)
             demand = Demand(1, workload.request_count, length, workload.arrival_seconds)
         else:
             demand = spec.demand(run)

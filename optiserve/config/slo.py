@@ -39,3 +39,10 @@ class Slo(Section):
     @field_serializer("ttft", "tpot", "e2e")
     def _with_unit(self, limit: float | None) -> str | None:
         return None if limit is None else f"{limit}s"
+
+
+def with_classes(slo: Slo | None, classes: dict[str, Slo]) -> Slo | None:
+    """Return a study's SLO, which knows those of its classes."""
+    if not classes:
+        return slo
+    return (slo or Slo.model_construct()).model_copy(update={"classes": classes})

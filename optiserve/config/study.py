@@ -30,7 +30,7 @@ from optiserve.config.fields import (
     lowered,
 )
 from optiserve.config.optimization import Analysis, Objective, Optimization
-from optiserve.config.slo import Slo
+from optiserve.config.slo import Slo, with_classes
 from optiserve.flags.parallelism import PARALLEL_SIZES, gpus_needed
 from optiserve.records.candidate import BASELINE, Candidate, FlagValue, Launch, Settings
 from optiserve.records.engine import CAPABILITIES, Capabilities
@@ -141,9 +141,7 @@ class StudyConfig(Section):
     def _with_classes(cls, slo: Slo | None, info: ValidationInfo) -> Slo | None:
         runs = info.data["benchmark"].runs if "benchmark" in info.data else ()
         classes = [each for run in runs if run.workload for each in run.workload.mix]
-        if not (own := {each.name: each.slo for each in classes if each.slo}):
-            return slo
-        return (slo or Slo.model_construct()).model_copy(update={"classes": own})
+        return with_classes(slo, {each.name: each.slo for each in classes if each.slo})
 
     @field_validator("analysis")
     @classmethod

@@ -25,8 +25,14 @@ _REQUESTS_PER_STREAM, _RATE_SECONDS, _LEAST_REQUESTS, _CAPACITY_REQUESTS = 8, 60
 _BURSTINESS = (0.01, 1000)
 """The range of `burstiness`, in which the gaps deviate by from 10 to 0.03 times their mean."""
 _SET_BY_DATASET = ("shared_prefix_tokens", "prefix_groups", "turns")
-_SET_BY_TRACE = (*_SET_BY_DATASET, "dataset", "prompt_tokens", "output_tokens")
-_SET_BY_TRACE += ("think_time", "burstiness")
+_SET_BY_TRACE = (
+    *_SET_BY_DATASET,
+    "dataset",
+    "prompt_tokens",
+    "output_tokens",
+    "think_time",
+    "burstiness",
+)
 
 
 class Pacing(Section):

@@ -88,10 +88,8 @@ class Planner:
         plan = self._plan(args, settings, env)
         if plan.fits is False and plan.sure:
             return plan.reason
-        reasons = (
-            rules.too_long(w.prompt_tokens or 0, w.output_tokens or 0, args.max_model_len)
-            for w in workloads
-        )
+        lengths = (part.fixed_lengths for workload in workloads for part in workload.parts)
+        reasons = (rules.too_long(*each, args.max_model_len) for each in lengths if each)
         return next(filter(None, reasons), None)
 
     def effective(self, settings: Settings, env: Mapping[str, str] = {}) -> dict[str, FlagValue]:

@@ -102,11 +102,13 @@ def _batch_limits(config: StudyConfig, planner: Planner | None) -> Proposed:
 
 def _traffic(config: StudyConfig, planner: Planner | None) -> Proposed:
     workloads = _workloads(config)
-    real_text = bool(workloads) and all(workload.dataset for workload in workloads)
-    if any(workload.shared_prefix_tokens or workload.dataset for workload in workloads):
+    parts = [part for workload in workloads for part in workload.parts]
+    real_text = bool(parts) and all(part.dataset for part in parts)
+    if any(part.shared_prefix_tokens or part.dataset for part in parts):
         why = "prompts may share a prefix; this shows what reusing it is worth"
         yield "enable-prefix-caching", Dimension(values=(True, False), reason=why)
-    if (adapters := max((len(workload.adapters) for workload in workloads), default=0)) > 1:
+    names = ({name for part in each.parts for name in part.adapters} for each in workloads)
+    if (adapters := max(map(len, names), default=0)) > 1:
         why = f"a step serves only this many of the {adapters} adapters, and each slot takes memory"
         yield "max-loras", Dimension(values=(*_doublings(1, adapters), adapters), reason=why)
     # Made-up text either never repeats or repeats endlessly, so it says nothing of drafts.

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from optiserve.config.slo import Slo
-from optiserve.config.workload import Workload
 from optiserve.plan.step_time import StepTime
+from optiserve.traffic.workload import Traffic
 
 ROUNDS = 10
 """By default, `predict` assumes this many requests for each stream, as public benchmarks send."""
@@ -23,18 +23,24 @@ _MOST_SERVERS = 4.0
 
 @dataclass(frozen=True)
 class Lengths:
-    """The tokens of every request. The prompt includes the shared prefix."""
+    """The mean tokens of a request. The prompt includes what it shares."""
 
     prompt: int
     output: int
     shared_prefix: int = 0
+    """What all requests have in common, and the cache holds once."""
+    reused: int = 0
+    """What some earlier request has left in the cache."""
 
     @classmethod
-    def of(cls, workload: Workload) -> "Lengths | None":
-        """Return a workload's lengths, or None for a dataset, whose lengths are not known."""
-        if workload.dataset or workload.prompt_tokens is None or workload.output_tokens is None:
-            return None
-        return cls(workload.prompt_tokens, workload.output_tokens, workload.shared_prefix_tokens)
+    def of(cls, traffic: Traffic) -> "Lengths":
+        workload, profile = traffic.workload, traffic.profile
+        assert profile.prompt_tokens and profile.output_tokens
+        prompt, output = profile.prompt_tokens.mean, profile.output_tokens.mean
+        shared = workload.shared_prefix_tokens if (workload.prefix_groups or 1) == 1 else 0
+        return cls(
+            round(prompt), round(output), shared, round(prompt * (profile.prefix_reuse or 0))
+        )
 
 
 @dataclass(frozen=True)
@@ -53,13 +59,16 @@ class _Replica:
         self.step = step
         self.output = lengths.output
         args = step.args
-        shared = min(lengths.shared_prefix, lengths.prompt - 1) if args.prefix_caching else 0
-        self.cached = shared - shared % args.block_size
+        most = lengths.prompt - 1 if args.prefix_caching else 0
+        shared, self.cached = (
+            min(tokens, most) // args.block_size * args.block_size
+            for tokens in (lengths.shared_prefix, max(lengths.shared_prefix, lengths.reused))
+        )
         self.fresh = lengths.prompt - self.cached
         self.context = lengths.prompt + lengths.output / 2
         self.most_running = float(min(args.max_num_seqs, args.max_num_batched_tokens))
         if kv_cache_tokens is not None:
-            room = (kv_cache_tokens - self.cached) / (self.context - self.cached)
+            room = (kv_cache_tokens - shared) / (self.context - shared)
             self.most_running = max(1.0, min(self.most_running, room))
 
     def decode(self, batch: float) -> float:
@@ -119,12 +128,12 @@ def predict(
 
 
 def expected_score(
-    step: StepTime, workload: Workload, slo: Slo | None, kv_cache_tokens: int | None = None
-) -> float | None:
-    """Estimate the requests a second inside the SLO, for ranking. Return None for a dataset."""
-    lengths = Lengths.of(workload)
-    if lengths is None:
-        return None
+    step: StepTime, traffic: Traffic, slo: Slo | None, kv_cache_tokens: int | None = None
+) -> float:
+    """Estimate the requests a second inside the SLO, for ranking."""
+    workload, lengths = traffic.workload, Lengths.of(traffic)
+    if slo is not None and workload.mix:
+        slo = _strictest([slo.of(each.name) for each in workload.mix])
     if workload.concurrency is None:
         return min(
             _capacity(_Replica(step, lengths, kv_cache_tokens), slo), workload.rate or math.inf
@@ -136,12 +145,20 @@ def expected_score(
     return rate / max(1.0, ratio) ** _MISS_EXPONENT
 
 
+def _strictest(slos: list[Slo]) -> Slo:
+    """Return the limits that a mix's mean request must keep, as its classes share every step."""
+    ttft = min((each.ttft for each in slos if each.ttft), default=None)
+    tpot = min((each.tpot for each in slos if each.tpot), default=None)
+    e2e = max(each.e2e or 0.0 for each in slos) if all(each.e2e for each in slos) else None
+    return Slo.model_construct(ttft=ttft, tpot=tpot, e2e=e2e, attainment=slos[0].attainment)
+
+
 def _slo_ratio(ttft: float, tpot: float, output: int, slo: Slo | None) -> float:
     """Return the largest of the predicted latencies as a multiple of its limit."""
     if slo is None:
         return 0.0
     seen = {"ttft": ttft, "tpot": tpot if output > 1 else 0.0, "e2e": ttft + (output - 1) * tpot}
-    return max(seen[name] / limit for name, limit in slo.limits.items())
+    return max((seen[name] / limit for name, limit in slo.limits.items()), default=0.0)
 
 
 def _capacity(replica: _Replica, slo: Slo | None) -> float:

@@ -54,6 +54,8 @@ class LoadResult:
     warnings: list[Notice] = field(default_factory=list)
     abandoned: bool = False
     """The run was ended early. `levels` holds what could be kept, which may be nothing."""
+    lag: float | None = None
+    """The mean seconds for which the client kept what arrived waiting, if it can tell."""
 
 
 class LoadGenerator(Protocol[RunT]):
@@ -106,6 +108,8 @@ class GeneratorSpec(Generic[ConfigT, RunT]):
     """Builds it from the study, the environment, the `vllm` command and the worker's cores."""
     package: str | None = None
     """The Python distribution whose version belongs to a run's identity."""
+    sends_sessions: bool = True
+    """If not, only the first turn of each conversation in a dataset is sent."""
     metrics: Sequence[str] = ()
     """The figures that it reports under names of its own."""
     option_keys: Sequence[str] = ()

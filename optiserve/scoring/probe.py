@@ -96,9 +96,10 @@ def read_probe(
     by_request = [slo_ratios(request, slo) for request in requests]
     worst = np.array([max(each.values(), default=0.0) for each in by_request])
     missed = failed | (worst > 1)
+    groups: list[str | None] = [*workload.shares] or [None]
     members = {
         group: np.array([request.group == group for request in requests], dtype=bool)
-        for group in [*workload.shares] or [None]
+        for group in groups
     }
     ratios = {
         Limit(name, group): np.array([each.get(name, 0.0) for each in by_request])

@@ -130,10 +130,10 @@ class Scheduler:
         del self.running[sequence]
         if sequence.since is None:
             self.prefilling.remove(sequence)
-            self.pool.release(sequence, sequence.length, keep=True)
+            self.pool.release(sequence, sequence.length)
         else:
             self.decoding.remove(sequence)
-            self.pool.release(sequence, sequence.computed, keep=True)
+            self.pool.release(sequence, sequence.computed)
         self.waiting.appendleft(sequence)
         self.stats.preemptions += 1
 

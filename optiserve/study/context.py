@@ -1,6 +1,7 @@
 """What every part of a running study shares."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from optiserve.config.study import StudyConfig
@@ -11,6 +12,7 @@ from optiserve.store.memory import MemoryRun
 from optiserve.study.clock import Clock
 from optiserve.study.observer import Observer
 from optiserve.study.predictor import Predictor
+from optiserve.traffic.workload import Traffic
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Context:
     clock: Clock
     observer: Observer = field(default_factory=Observer)
     predictor: Predictor = field(default_factory=Predictor)
+    traffic: Mapping[str, Traffic] = field(default_factory=dict)
+    """The traffic of each run that has a workload, by the run's name."""
 
     def record(self, evidence: Evidence) -> TrialResult:
         """Score a launch that has ended, store the result and announce it."""

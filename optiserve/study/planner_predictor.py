@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 
 from optiserve.config.benchmark import BenchmarkRun
+from optiserve.config.limits import amount
 from optiserve.config.secrets import redact_settings
 from optiserve.config.study import StudyConfig
 from optiserve.flags.help import FlagHelp
@@ -21,6 +22,7 @@ from optiserve.records.trial import TrialResult
 from optiserve.scoring.figures import unit
 from optiserve.search.priors import Guess
 from optiserve.study.predictor import Predictor
+from optiserve.traffic.workload import Traffic
 
 
 class PlannerPredictor(Predictor):
@@ -30,9 +32,14 @@ class PlannerPredictor(Predictor):
     """
 
     def __init__(
-        self, config: StudyConfig, slots: Sequence[Slot], machines: Sequence[Machine]
+        self,
+        config: StudyConfig,
+        slots: Sequence[Slot],
+        machines: Sequence[Machine],
+        traffic: Mapping[str, Traffic],
     ) -> None:
         self._config = config
+        self.traffic = traffic
         self._devices = max(len(slot.devices) for slot in slots)
         # A candidate surely cannot start only if it cannot on the best-endowed worker.
         roomiest = max(machines, key=lambda m: sum(gpu.memory_free_gib for gpu in m.gpus))
@@ -70,7 +77,8 @@ class PlannerPredictor(Predictor):
             return f"it needs {launch.gpus} GPUs, and the largest worker has {self._devices}"
         if self._planner is None:
             return contradiction(launch.settings)
-        return self._planner.refusal(launch.settings, launch.env, self._workloads)
+        refusal = self._planner.refusal(launch.settings, launch.env, self._workloads)
+        return refusal or self._too_short(launch)
 
     def effective(self, candidate: Candidate) -> Mapping[str, FlagValue]:
         """Secrets are redacted, since Optuna and the run folder keep the result."""
@@ -85,17 +93,26 @@ class PlannerPredictor(Predictor):
 
     def capacity(self, launch: Launch, run: BenchmarkRun) -> float | None:
         plan = self._plan(launch)
-        if self._planner is None or plan is None or run.workload is None:
+        if self._planner is None or plan is None or run.name not in self.traffic:
             return None
         card = self._planner.hardware.card
         if card is None or not card.catalogued or not self._planner.hardware.known:
             return None
         step = StepTime(self._planner.shape, card, plan.args)
-        return expected_score(step, run.workload, self._config.slo, plan.kv_cache_tokens) or None
+        traffic = self.traffic[run.name]
+        return expected_score(step, traffic, self._config.slo, plan.kv_cache_tokens) or None
 
     def calibrate(self, baseline: TrialResult) -> None:
         if self._planner is not None and baseline.server is not None:
             self._planner.calibrate(self._config.server, self._config.env, baseline.server)
+
+    def _too_short(self, launch: Launch) -> str | None:
+        """Refuse a tuned context that would win by turning the longest requests away."""
+        context = amount(launch.settings.get("max-model-len"))
+        longest = max((each.profile.longest or 0 for each in self.traffic.values()), default=0)
+        if "max-model-len" in self._config.tune and 0 < context < longest:
+            return f"requests of up to {longest:,} tokens do not fit a context of {context:,.0f}"
+        return None
 
     def _plan(self, launch: Launch) -> Plan | None:
         try:

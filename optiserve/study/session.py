@@ -38,6 +38,7 @@ from optiserve.study.observer import Observer
 from optiserve.study.planner_predictor import PlannerPredictor
 from optiserve.study.preflight import preflight
 from optiserve.study.resume import claim_earlier, make_latest, matches, resumed_study, study_folder
+from optiserve.study.traffic import profiles, study_traffic, traffic_notices
 from optiserve.study.warm_start import earlier_runs
 
 Pool: TypeAlias = Callable[
@@ -92,6 +93,7 @@ def run_session(
         if claim is not None:
             stack.callback(claim.release)
         setup = preflight(config, set_up)
+        traffic = study_traffic(config)
         check_storage(config)
         priors = earlier_runs(config)
         needs_ray = measures or config.execution.mode != "sequential"
@@ -101,9 +103,8 @@ def run_session(
         machines = clock.run(_prepare(workers, clock, observer))
         identity |= common_identity(config, machines)
 
-        predictor = PlannerPredictor(
-            config, [worker.slot for worker in workers], list(machines.values())
-        )
+        slots = [worker.slot for worker in workers]
+        predictor = PlannerPredictor(config, slots, list(machines.values()), traffic)
         for notice in predictor.notices():
             set_up.notice(notice)
         if claim and matches(claim.layout, identity, notify, named=resume is not None):
@@ -112,15 +113,20 @@ def run_session(
             config = resumed_study(config, stored, notify)
             for missing in stored.missing:
                 notify(StudyNotice.MEASURING_AGAIN(path=missing.path))
+            predictor.traffic = traffic = study_traffic(config, traffic)
             clock.credit(run.state.seconds)
         else:
             seed = config.experiment.seed
             seed = secrets.randbits(32) if seed is None else seed
             config = predictor.resolve_space(setup.flag_help).with_value("experiment.seed", seed)
+            # `tune: auto` may have shortened the context, to make the model fit.
+            predictor.traffic = traffic = study_traffic(config, traffic)
             claim = claim_new(study_folder(config))
             stack.callback(claim.release)
             run = RunFolder(claim.layout, _first_state(config, seed, identity, machines), describe)
 
+        for notice in traffic_notices(traffic):
+            observer.notice(notice)
         replace_file(run.layout.study, dump_config(config))
         if setup.flag_help is not None:
             write_record(run.layout.vllm_flags, setup.flag_help)
@@ -129,6 +135,7 @@ def run_session(
             verdict=None,
             error=None,
             machines=machines,
+            traffic=profiles(traffic),
             effective=dict(predictor.effective(BASELINE)),
             notices=list(dict.fromkeys([*run.state.notices, *set_up.notices])),
         )
@@ -141,7 +148,7 @@ def run_session(
             search = Search(
                 config, mirror, screen=predictor, priors=[*priors, *predictor.priors(config)]
             )
-            context = Context(config, run, clock, observer, predictor)
+            context = Context(config, run, clock, observer, predictor, traffic)
             clock.run(run_loop(context, workers, search, list(machines.values())))
         running_workers.close()
         when_closed(run.layout.folder)

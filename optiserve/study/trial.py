@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
 from optiserve.config.benchmark import BenchmarkRun
+from optiserve.config.limits import amount
 from optiserve.flags.equality import changed
 from optiserve.records.candidate import Launch
 from optiserve.records.errors import OptiserveError
@@ -25,6 +26,8 @@ from optiserve.scoring.refusals import diagnose
 from optiserve.scoring.trial import Scorecard, score_load
 from optiserve.search.racing import EarlyStop
 from optiserve.study.context import Context
+from optiserve.study.traffic import paced_runs
+from optiserve.traffic.source import TYPICAL_PACE
 
 Race: TypeAlias = Callable[[Trial, Sequence[float]], Awaitable[EarlyStop | None]]
 """Given a trial's scores so far, it says whether to stop measuring the trial."""
@@ -53,10 +56,11 @@ class TrialRunner:
         self._worker = worker
         self._slot = worker.slot
         self._race = race
-        self._runs = {run.name: run for run in self._config.benchmark.runs}
+        self._runs = paced_runs(self._config, context.traffic)
         """Each benchmark run, at the rate that its load search has found, if it has one."""
         self._searches: dict[str, LoadSearch] = {}
-        self._back_offs = dict.fromkeys(self._runs, 0)
+        self._restarts = dict.fromkeys(self._runs, 0)
+        """How often each run's loads were given up, after which they take new seeds."""
         self._loads: list[tuple[SentLoad, Repeat]] = []
         self._warnings: list[Notice] = []
         self._server: ServerFacts | None = None
@@ -117,9 +121,8 @@ class TrialRunner:
         levels: list[LoadLevel] = []
         found = None
         while (probe := search.next()) is not None:
-            seed = self._next_seed(run.name, "probe")
             at_rate = run.at_rate(probe.rate, probe.requests)
-            measurement = await self._measure(at_rate, seed, probe.give_up)
+            measurement = await self._measure(at_rate, "probe", probe.give_up)
             self._add(run.name, "probe", measurement, holds=search.tell(probe, measurement))
             levels = measurement.levels
             found = diagnose(levels, self._context_length)
@@ -167,7 +170,7 @@ class TrialRunner:
                         load, kind="probe", index=self._count(name, "probe"), holds=False
                     )
                     self._loads[place] = probe, score_load(self._config, self._launch.gpus, probe)
-            self._back_offs[name] += 1
+            self._restarts[name] += 1
             self._set_load(name, self._searches[name].back_off())
 
     async def _sample_output(self) -> None:
@@ -186,7 +189,7 @@ class TrialRunner:
             self._evaluation = await wait(self._worker.evaluate())
 
     async def _repeat(self, name: str, kind: RepeatKind) -> None:
-        measurement = await self._measure(self._runs[name], self._next_seed(name, kind))
+        measurement = await self._measure(self._runs[name], kind)
         self._add(name, kind, measurement)
         self._apply_failure_policy(measurement.levels)
 
@@ -215,16 +218,43 @@ class TrialRunner:
 
     def _next_seed(self, name: str, kind: RepeatKind) -> int:
         index = self._count(name, kind)
-        return self._context.seed(kind, self._stage, name, index, self._back_offs[name])
+        return self._context.seed(kind, self._stage, name, index, self._restarts[name])
 
     async def _measure(
-        self, load: BenchmarkRun, seed: int, give_up: Backlog | None = None
+        self, load: BenchmarkRun, kind: RepeatKind, give_up: Backlog | None = None
     ) -> Measurement:
-        self._keep_to_budget(load)
-        measurement = await self._step(self._worker.measure(load, seed, give_up))
+        """Send a load. If the client delays it, it is sent once more, and then the trial ends."""
+        for is_last in (False, True):
+            self._keep_to_budget(load)
+            seed = self._next_seed(load.name, kind)
+            found = await self._step(self._worker.measure(self._drawn(load, seed), seed, give_up))
+            # A probe with no backlog is only a first guess, and an abandoned one filled the server.
+            is_judged = kind == "scored" or (give_up is not None and not found.abandoned)
+            if not (found.delayed and is_judged):
+                break
+            if is_last:
+                raise StepFailed(FailureKind.CLIENT_DELAYED, found.delayed)
+            self._restarts[load.name] += 1
         if load.name not in self._searches:
-            return measurement
-        return replace(measurement, levels=[steady(level) for level in measurement.levels])
+            return found
+        return replace(found, levels=[steady(level) for level in found.levels])
+
+    def _drawn(self, run: BenchmarkRun, seed: int) -> BenchmarkRun:
+        """Attach a workload's requests, with the past that this server's cache would hold."""
+        traffic, server = self._context.traffic.get(run.name), self._server
+        if traffic is None or run.workload is None or server is None:
+            return run
+        cache_tokens = 0 if server.prefix_caching is False else server.kv_cache_tokens or 0
+        cache_tokens *= int(amount(self._launch.settings.get("data-parallel-size"))) or 1
+        load = traffic.draw(run.workload, seed, cache_tokens, self._pace(run.name))
+        return run.with_value("drawn", load)
+
+    def _pace(self, name: str) -> float:
+        """Return the seconds that replies took for each token in the last probe that held."""
+        held = [load for load, _ in self._loads if load.run == name and load.holds]
+        requests = held[-1].measurement.levels[0].requests if held else []
+        tokens = sum(request.output_tokens for request in requests)
+        return sum(request.latency for request in requests) / tokens if tokens else TYPICAL_PACE
 
     def _keep_to_budget(self, load: BenchmarkRun) -> None:
         """End the trial if this load would pass the budget, unless the study has no result yet."""

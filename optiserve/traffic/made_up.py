@@ -82,7 +82,7 @@ class MadeUp:
         texts = itertools.count(wanted.prefix_groups or 1)
         for planned in counts(wanted.turns, f"turns {seed}"):
             planned = min(planned, MAX_TURNS)
-            spans = (Span(next(groups), prefix),) if prefix else ()
+            spans: tuple[Span, ...] = (Span(next(groups), prefix),) if prefix else ()
             turns: list[Turn] = []
             length = prefix
             while len(turns) < planned:

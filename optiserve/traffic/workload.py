@@ -1,36 +1,48 @@
 """A workload as loads: the one way from a study file, a seed and a rate to requests."""
 
+import functools
 import itertools
-import random
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from optiserve.config.benchmark import BenchmarkRun
+from optiserve.config.limits import MAX_LAUNCH_SECONDS, MAX_RATE, MAX_REQUESTS
 from optiserve.config.workload import Pacing, Requests, Workload
 from optiserve.records.errors import InputError
 from optiserve.records.traffic import Load, Profile, Session
 from optiserve.traffic.made_up import MadeUp
+from optiserve.traffic.mix import asks_by_class, interleaved, mix_profile
 from optiserve.traffic.opening import at_exact_rate, open_at_zero
 from optiserve.traffic.source import TYPICAL_PACE, Ask, Source
+from optiserve.traffic.traces.source import TraceSource
 
 
 class Traffic:
     """A workload with its files read. Raises `InputError` for one that cannot be used.
 
     Requests longer than `context` are left out. `model` names the tokenizer that counts a
-    dataset's lengths.
+    dataset's lengths, and `env` is added to the environment in which one is fetched from the Hub.
     """
 
     def __init__(
-        self, workload: Workload, context: int | None = None, model: str | None = None
+        self,
+        workload: Workload,
+        context: int | None = None,
+        model: str | None = None,
+        env: Mapping[str, str] = {},
     ) -> None:
-        self._sources = [_source(part, context, model) for part in workload.parts]
+        self.context = context
+        self._shares = workload.shares
+        self._sources = [_source(part, context, model, env) for part in workload.parts]
         self.workload = self._paced(workload)
         """The workload, with any `scale` turned into a rate."""
 
-    @property
+    @functools.cached_property
     def profile(self) -> Profile:
-        return self._sources[0].profile
+        profiles = [source.profile for source in self._sources]
+        if not self._shares:
+            return profiles[0]
+        return mix_profile(self._shares, dict(zip(self._shares, profiles, strict=True)))
 
     def draw(
         self,
@@ -41,13 +53,12 @@ class Traffic:
     ) -> Load:
         """Return the load of `workload`, which is this traffic's own at some rate or streams."""
         whole = Ask(seed, workload.request_count, workload.rate, cache_tokens, pace)
+        asks = asks_by_class(self._shares, whole) if self._shares else [whole]
         by_class = [
             list(_labelled(at_exact_rate(source.sessions(ask), ask), part))
-            for source, part, ask in zip(
-                self._sources, workload.parts, _asks(workload, whole), strict=True
-            )
+            for source, part, ask in zip(self._sources, workload.parts, asks, strict=True)
         ]
-        sessions = list(itertools.chain(*by_class)) if whole.rate else _interleaved(by_class, seed)
+        sessions = list(itertools.chain(*by_class)) if whole.rate else interleaved(by_class, seed)
         coming, warmup = open_at_zero(sessions, whole)
         requests = min(whole.requests, sum(len(each.turns) for each in coming))
         return Load(tuple(coming), requests, seed, whole.rate, workload.concurrency, tuple(warmup))
@@ -61,9 +72,17 @@ class Traffic:
                 f"The trace {workload.trace} has no rate of its own to scale.\n"
                 "Use `load: {rate: R}`, or `load: capacity`."
             )
-        paced = workload.with_value("load", Pacing(rate=profile.rate * workload.load.scale))
+        rate = profile.rate * workload.load.scale
+        paced = workload.with_value("load", Pacing(rate=min(rate, MAX_RATE) or MAX_RATE))
         if workload.requests is None and profile.requests:
-            return paced.with_value("requests", min(paced.request_count, profile.requests))
+            most = min(profile.requests, MAX_REQUESTS)
+            paced = paced.with_value("requests", min(paced.request_count, most))
+        if not paced.request_count / MAX_LAUNCH_SECONDS <= rate <= MAX_RATE:
+            raise InputError(
+                f"Scale {workload.load.scale:g} comes to {rate:.3g} requests/s. The limits are "
+                f"{MAX_RATE:,} requests/s and {MAX_LAUNCH_SECONDS:,} s of load.\n"
+                "Choose a scale nearer to 1."
+            )
         return paced
 
 
@@ -76,29 +95,18 @@ def load_of(run: BenchmarkRun, seed: int) -> Load:
     return traffic.draw(traffic.workload, seed)
 
 
-def _source(part: Requests, context: int | None, model: str | None) -> Source:
-    return MadeUp(part, None if part.fixed_lengths else context)
+def _source(
+    part: Requests, context: int | None, model: str | None, env: Mapping[str, str]
+) -> Source:
+    if part.trace is not None:
+        return TraceSource(Path(part.trace), context)
+    if part.dataset is None:
+        return MadeUp(part, None if part.fixed_lengths else context)
+    from optiserve.traffic.datasets.source import DatasetSource
 
-
-def _asks(workload: Workload, whole: Ask) -> Iterator[Ask]:
-    """Yield each class's part of the load. They last equally long, and their counts add up."""
-    if not workload.mix:
-        yield whole
-        return
-    spare = max(whole.requests - len(workload.mix), 0)
-    shares = workload.shares
-    # Each has at least one request, which its share then pays for where it can.
-    counts = {name: max(1, int(share * whole.requests)) for name, share in shares.items()}
-    while (short := whole.requests - sum(counts.values())) and (short > 0 or spare):
-        excess = {name: counts[name] - shares[name] * whole.requests for name in shares}
-        if short > 0:
-            counts[min(excess, key=excess.__getitem__)] += 1
-        else:
-            counts[max(counts, key=counts.__getitem__)] -= 1
-    for name, count in counts.items():
-        rate = whole.rate and whole.rate * count / whole.requests
-        seed = random.Random(f"{whole.seed} {name}").getrandbits(32)
-        yield replace(whole, seed=seed, requests=count, rate=rate)
+    dataset = DatasetSource(part, context, model, env)
+    dataset.check()
+    return dataset
 
 
 def _labelled(sessions: list[Session], part: Requests) -> Iterator[Session]:
@@ -112,13 +120,3 @@ def _labelled(sessions: list[Session], part: Requests) -> Iterator[Session]:
         each._replace(group=group, adapter=adapters[index % len(adapters)])
         for index, each in enumerate(sessions, -past)
     )
-
-
-def _interleaved(by_class: list[list[Session]], seed: int) -> list[Session]:
-    """Merge the classes at random for streams to take, keeping the order within each."""
-    past = [each for sessions in by_class for each in sessions if each.start < 0]
-    queues = [[each for each in sessions if each.start >= 0] for sessions in by_class]
-    order = [index for index, queue in enumerate(queues) for _ in queue]
-    random.Random(f"classes {seed}").shuffle(order)
-    takers = [iter(queue) for queue in queues]
-    return [*past, *(next(takers[index])._replace(start=0.0) for index in order)]

@@ -13,6 +13,7 @@ from optiserve.plan.engine_args import EngineArgs
 from optiserve.plan.model import read_model
 from optiserve.plan.speed import Lengths, expected_score, predict
 from optiserve.plan.step_time import StepTime, ridge_point
+from optiserve.traffic.workload import Traffic
 
 DENSE = read_model("Qwen/Qwen3-8B", simulated=True)
 SMALL = {
@@ -102,9 +103,17 @@ def test_streams_that_do_not_fit_the_cache_queue():
 
 
 def test_the_expected_score_ranks_by_capacity_and_knows_its_limits():
-    chat, slo = Workload(prompt_tokens=1024, output_tokens=256), Slo(ttft="500ms", tpot="50ms")
+    chat = Traffic(Workload(prompt_tokens=1024, output_tokens=256))
+    slo = Slo(ttft="500ms", tpot="50ms")
     capped = expected_score(step({"max-num-seqs": 16}), chat, slo)
 
     assert 0 < capped < 0.5 * expected_score(step(), chat, slo, 400_000)
     assert expected_score(step(), chat, Slo(tpot="1ms")) == 0
-    assert expected_score(step(), Workload(dataset="prompts.jsonl"), slo) is None
+
+
+def test_the_expected_score_counts_what_sessions_find_in_the_cache():
+    talk = Traffic(Workload(prompt_tokens=512, output_tokens=32, turns=8))
+    slo = Slo(ttft="500ms", tpot="50ms")
+    uncached = expected_score(step({"enable-prefix-caching": False}), talk, slo)
+
+    assert 0 < uncached < 0.5 * expected_score(step(), talk, slo)

@@ -1,14 +1,15 @@
 """The scheduler's invariants, under any traffic and any limits."""
 
+import itertools
 import math
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optiserve.simulation.client import Client, Frontend
+from optiserve.records.traffic import Load, Session, Span, Turn
+from optiserve.simulation.client import Client, Frontend, run_load
 from optiserve.simulation.scheduler import Limits, Scheduler
-from optiserve.simulation.sequence import Sequence
 
 LONGEST = 100
 PREFIXES = (0, 9, 32)
@@ -33,8 +34,8 @@ class Audited(Scheduler):
         ended = super().step(until)
         size, own, shared = self.limits.block_size, 0, {}
         for sequence in self.running:
-            common = sequence.prefix_tokens // size if self.limits.prefix_caching else 0
-            shared[sequence.prefix] = common
+            ((prefix, length),) = sequence.session.turns[0].spans
+            shared[prefix] = common = length // size if self.limits.prefix_caching else 0
             tokens = sequence.length
             if sequence.since is not None:
                 tokens = sequence.computed + self.decoding._step - sequence.since
@@ -68,11 +69,12 @@ REQUEST = st.tuples(st.integers(1, 28), st.integers(1, 40), st.integers(0, 2), s
 TRAFFIC = st.lists(REQUEST, min_size=8, max_size=30)
 
 
-def sequences_of(traffic):
+def sessions_of(traffic):
     due = 0.0
     for prompt, output, prefix, gap in traffic:
         due += gap
-        yield Sequence(prompt + PREFIXES[prefix], output, PREFIXES[prefix], prefix, due)
+        length = PREFIXES[prefix]
+        yield Session(due, (Turn(prompt + length, output, (Span(prefix, length),)),))
 
 
 @settings(derandomize=True, deadline=None, max_examples=120)
@@ -80,9 +82,9 @@ def sequences_of(traffic):
 def test_no_request_is_lost_and_blocks_are_never_over_capacity(limits, traffic, streams, replicas):
     schedulers = [Audited(limits) for _ in range(replicas)]
 
-    requests = Client(schedulers, Frontend(0.002, LONGEST), streams).run(sequences_of(traffic))
+    requests = Client(schedulers, Frontend(0.002, LONGEST), streams).run(sessions_of(traffic))
 
-    asked = sorted((s.prompt_tokens, s.output_tokens) for s in sequences_of(traffic))
+    asked = sorted(s.turns[0][:2] for s in sessions_of(traffic))
     assert sorted((r.prompt_tokens, r.output_tokens) for r in requests) == asked
     assert all(r.status == "ok" and 0 < r.ttft <= r.latency for r in requests)
     assert all(s.pool.free == limits.blocks and not s.load for s in schedulers)
@@ -96,7 +98,7 @@ def test_no_request_is_lost_and_blocks_are_never_over_capacity(limits, traffic, 
 def test_leaping_over_decode_steps_changes_nothing(limits, traffic):
     def latencies(kind):
         client = Client([kind(limits, cost)], Frontend(0.002, LONGEST), None)
-        return [x for r in client.run(sequences_of(traffic)) for x in (r.ttft, r.latency)]
+        return [x for r in client.run(sessions_of(traffic)) for x in (r.ttft, r.latency)]
 
     assert latencies(Scheduler) == pytest.approx(latencies(OneByOne))
 
@@ -106,9 +108,9 @@ def test_leaping_over_decode_steps_changes_nothing(limits, traffic):
 def test_a_deadline_accounts_for_every_request_sent_before_it(limits, traffic, deadline):
     client = Client([Audited(limits)], Frontend(0.002, LONGEST), None)
 
-    requests = client.run(sequences_of(traffic), deadline)
+    requests = client.run(sessions_of(traffic), deadline)
 
-    assert len(requests) == sum(sequence.due < deadline for sequence in sequences_of(traffic))
+    assert len(requests) == sum(session.start < deadline for session in sessions_of(traffic))
     assert all(request.end <= deadline + 1e-9 for request in requests)
 
 
@@ -122,12 +124,90 @@ def test_the_newest_is_preempted_and_recomputes_what_was_overwritten():
     def prefilled(prefix_caching):
         computed.clear()
         scheduler = Scheduler(Limits(2, 64, 24, 1, prefix_caching=prefix_caching), counting)
-        older, newer = Sequence(8, 8), Sequence(8, 8)
-        Client([scheduler], Frontend(0, 24), None).run([older, newer])
+        sessions = [Session(0, (Turn(8, 8),))] * 2
+        older, newer = Client([scheduler], Frontend(0, 24), None).run(sessions)
         assert scheduler.stats.preemptions == 1
-        assert older.last_token == 8 < newer.last_token
+        assert older.end == 8 < newer.end
         return sum(computed)
 
     # Both reach 12 cached tokens. The newer is preempted, and the older then takes 3 of its blocks.
     assert prefilled(prefix_caching=False) == 8 + 8 + 13
     assert prefilled(prefix_caching=True) == 8 + 8 + 4
+
+
+def conversation(start, first_text, lengths, pause=0.0):
+    turns, spans, length = [], (), 0
+    for text, (prompt, output) in enumerate(lengths):
+        length += prompt
+        spans += (Span(first_text + 2 * text, length),)
+        turns.append(Turn(length, output, spans, pause, first_text + 2 * text + 1))
+        length += output
+        spans += (Span(turns[-1].reply, length),)
+    return Session(start, tuple(turns))
+
+
+TALK = st.lists(st.tuples(st.integers(1, 15), st.integers(1, 10)), min_size=1, max_size=4)
+
+
+@settings(derandomize=True, deadline=None, max_examples=80)
+@given(limits(), st.lists(TALK, min_size=3, max_size=12), st.none() | st.integers(1, 5), st.data())
+def test_conversations_end_and_free_every_block(limits, talks, streams, data):
+    schedulers = [Scheduler(limits, cost) for _ in range(data.draw(st.integers(1, 2)))]
+    sessions = [conversation(0.02 * n, 10 * n, talk, 0.05) for n, talk in enumerate(talks)]
+
+    requests = Client(schedulers, Frontend(0.002, LONGEST), streams).run(sessions)
+
+    asked = sorted((n, *turn[:2]) for each in sessions for n, turn in enumerate(each.turns))
+    assert sorted((r.turn, r.prompt_tokens, r.output_tokens) for r in requests) == asked
+    assert all(s.pool.free == limits.blocks for s in schedulers)
+
+
+def hits_block_by_block(turns, capacity, size):
+    """The tokens hit when requests run one at a time, from a plain list of blocks."""
+    cached, hits = [], 0
+    for number, turn in enumerate(turns):
+        total = turn.prompt_tokens + turn.output_tokens - 1
+        spans = [*turn.spans, (("own", number) if turn.reply is None else turn.reply, total)]
+        blocks = [
+            (next(text for text, end in spans if end >= edge), edge)
+            for edge in range(size, total + 1, size)
+        ]
+        usable = blocks[: (turn.prompt_tokens - 1) // size]
+        hits += size * len(list(itertools.takewhile(cached.__contains__, usable)))
+        cached = [block for block in cached if block not in blocks]
+        del cached[: max(len(cached) + math.ceil(total / size) - capacity, 0)]
+        cached += reversed(blocks)
+    return hits
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.lists(TALK, min_size=2, max_size=8), st.sampled_from([1, 3, 8]), st.randoms())
+def test_the_prefix_cache_hits_what_a_list_of_blocks_would(talks, size, random):
+    queues = [list(conversation(0, 10 * n, talk).turns) for n, talk in enumerate(talks)]
+    order = [queue for queue in queues for _ in queue]
+    random.shuffle(order)
+    turns = [queue.pop(0) for queue in order]
+    # These begin as earlier prompts did, and part from them half-way through a text.
+    for turn in random.choices(turns, k=6):
+        text, end = turn.spans[0]
+        turns.append(Turn(end + 5, 2, (Span(text, random.randint(1, end)),)))
+    capacity = math.ceil(LONGEST / size)
+    scheduler = Scheduler(Limits(4, 128, capacity, size), cost)
+
+    Client([scheduler], Frontend(0, LONGEST), 1).run(Session(0, (turn,)) for turn in turns)
+
+    assert scheduler.stats.prefix_hits == hits_block_by_block(turns, capacity, size)
+
+
+def test_a_turn_waits_for_the_reply_and_its_pause_and_a_warm_up_is_not_counted():
+    session = conversation(1.0, 0, [(16, 4), (8, 4), (8, 4)], pause=2.0)
+    warmup = Session(0, (Turn(17, 1, session.turns[0].spans),))
+    scheduler = Scheduler(Limits(4, 128, 100, 1), cost)
+
+    load = Load((session,), requests=2, seed=0, rate=1, warmup=(warmup,))
+    client, warmup_seconds = run_load([scheduler], Frontend(0, LONGEST), load)
+
+    first, second = client.requests
+    assert warmup_seconds > 0
+    assert (first.start, second.start) == (1.0, pytest.approx(first.end + 2.0))
+    assert (scheduler.stats.prefix_hits, scheduler.stats.prefix_queries) == (15 + 19, 16 + 28)

@@ -9,7 +9,7 @@ from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.metrics import OWN
 from optiserve.config.secrets import Redactor
 from optiserve.config.study import StudyConfig
-from optiserve.engines.simulated.runs import traffic_of
+from optiserve.engines.simulated.runs import synthetic_levels
 from optiserve.engines.simulated.server import Server, unmodelled
 from optiserve.flags.rendering import serve_command
 from optiserve.gpus.catalogue import CUDA_RESERVED_GIB, find_card
@@ -25,6 +25,7 @@ from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Gpu, Machine, Slot
 from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
+from optiserve.traffic.workload import load_of
 
 LAUNCH_NOISE, REPEAT_NOISE = 0.01, 0.005
 """The relative standard deviation of a step's time between launches, and between repeats."""
@@ -47,7 +48,8 @@ def check_simulable(config: StudyConfig) -> None:
     """Raise `InputError` unless the study's card, traffic and metrics can be simulated."""
     find_card(config.engine.gpu or "")
     for run in config.benchmark.runs:
-        traffic_of(run)
+        if run.workload is None:
+            synthetic_levels(run)
     for wanted in (*config.objectives, *config.optimization.constraints):
         if wanted.metric not in OWN or wanted.metric == "goodput_per_watt":
             raise InputError(
@@ -128,7 +130,9 @@ class SimulatedEngine:
         self._emit(Progress("measuring"))
         noise = random.Random(f"launch {self._launch_seed}").gauss(0, LAUNCH_NOISE)
         noise += random.Random(f"repeat {self._launch_seed} {seed}").gauss(0, REPEAT_NOISE)
-        return server.serve(traffic_of(run), seed, math.exp(noise), give_up)
+        if run.workload is not None:
+            return server.serve(load_of(run, seed), math.exp(noise), give_up)
+        return server.serve_levels(synthetic_levels(run), seed, math.exp(noise))
 
     def complete(self, prompts: list[str], max_tokens: int) -> list[Completion]:
         raise StepFailed(FailureKind.UNSUPPORTED, "the simulated engine generates no text")

@@ -1,4 +1,4 @@
-"""From a study's benchmark runs to the traffic that the load generators would send."""
+"""From a load generator's own options to the traffic that it would send."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.fields import listed
-from optiserve.config.workload import Workload
+from optiserve.engines.simulated.synthetic import Length, Synthetic
 from optiserve.load.vllm_bench.arguments import (
     DEFAULT_INPUT_LEN,
     DEFAULT_OUTPUT_LEN,
@@ -14,7 +14,6 @@ from optiserve.load.vllm_bench.arguments import (
 )
 from optiserve.records.candidate import FlagValue
 from optiserve.records.errors import InputError
-from optiserve.traffic.synthetic import Length, Traffic
 
 _MOST_STDEVS = 5
 """A normal length with no bound of its own stays this many deviations from its mean."""
@@ -33,40 +32,23 @@ _BENCH_ARGS = {
 }
 
 
-def traffic_of(run: BenchmarkRun) -> list[Traffic]:
+def synthetic_levels(run: BenchmarkRun) -> list[Synthetic]:
     """Return the traffic of each load level, or raise `InputError` if it cannot be simulated."""
     try:
-        if run.workload is not None:
-            return [_workload(run.workload)]
         return [_bench(run.args)] if run.profile is None else _guidellm(run, run.profile)
     except ValueError as error:
         raise InputError(
             f"The simulated engine cannot run the benchmark {run.name}: {error}.\n"
-            "Describe the traffic as a `workload` with prompt_tokens and output_tokens."
+            "Describe the traffic as a `workload`."
         ) from None
 
 
-def _workload(workload: Workload) -> Traffic:
-    if workload.dataset or workload.prompt_tokens is None or workload.output_tokens is None:
-        raise ValueError("it reads no dataset")
-    return Traffic(
-        prompt=Length.exactly(workload.prompt_tokens - workload.shared_prefix_tokens),
-        output=Length.exactly(workload.output_tokens),
-        prefix_tokens=workload.shared_prefix_tokens,
-        # vLLM keeps a prefix's cache apart for each adapter.
-        prefixes=len(workload.adapters) or 1,
-        streams=workload.concurrency,
-        rate=workload.rate,
-        requests=workload.request_count,
-    )
-
-
-def _guidellm(run: BenchmarkRun, profile: Mapping[str, FlagValue]) -> list[Traffic]:
+def _guidellm(run: BenchmarkRun, profile: Mapping[str, FlagValue]) -> list[Synthetic]:
     if [data["kind"] for data in run.data] != ["synthetic_text"]:
         raise ValueError("its data must be one synthetic_text entry")
     data = run.data[0]
     _refuse_others(data, _DATA_KEYS)
-    traffic = Traffic(
+    traffic = Synthetic(
         prompt=_length(data, "prompt_tokens"),
         output=_length(data, "output_tokens"),
         prefix_tokens=int(_number(data, "prefix_tokens", 0)),
@@ -86,7 +68,7 @@ def _guidellm(run: BenchmarkRun, profile: Mapping[str, FlagValue]) -> list[Traff
     return _levels(traffic, profile)
 
 
-def _levels(traffic: Traffic, profile: Mapping[str, FlagValue]) -> list[Traffic]:
+def _levels(traffic: Synthetic, profile: Mapping[str, FlagValue]) -> list[Synthetic]:
     kind, limit = profile["kind"], _count(profile, "max_concurrency")
     if kind == "synchronous":
         levels = [replace(traffic, streams=1)]
@@ -105,7 +87,7 @@ def _levels(traffic: Traffic, profile: Mapping[str, FlagValue]) -> list[Traffic]
     return levels
 
 
-def _bench(args: Mapping[str, FlagValue]) -> Traffic:
+def _bench(args: Mapping[str, FlagValue]) -> Synthetic:
     if args.get("dataset-name", "random") != "random":
         raise ValueError("it reads no dataset")
     _refuse_others(args, _BENCH_ARGS)
@@ -118,7 +100,7 @@ def _bench(args: Mapping[str, FlagValue]) -> Traffic:
         mean = _count(args, name) or _count(args, f"random-{name}") or default
         return Length(mean, max(1, math.floor(mean * (1 - ratio))), math.ceil(mean * (1 + ratio)))
 
-    return Traffic(
+    return Synthetic(
         prompt=length("input-len", DEFAULT_INPUT_LEN),
         output=length("output-len", DEFAULT_OUTPUT_LEN),
         prefix_tokens=int(_number(args, "random-prefix-len", 0)),

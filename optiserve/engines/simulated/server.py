@@ -1,19 +1,19 @@
 """The simulated server: the scheduler on the planner's step time, and the counters it shows."""
 
 import math
-from itertools import starmap
+from dataclasses import replace
 
 from optiserve.config.study import StudyConfig
+from optiserve.engines.simulated.synthetic import Synthetic
 from optiserve.plan.engine_args import whole
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import Settings
 from optiserve.records.measurement import Backlog, GpuUsage, Measurement, ServerCounters
 from optiserve.records.notices import Notice, TrialWarning
 from optiserve.records.request import LoadLevel, Request
-from optiserve.simulation.client import Client, Frontend
+from optiserve.records.traffic import Load
+from optiserve.simulation.client import Client, Frontend, run_load
 from optiserve.simulation.scheduler import Limits, Scheduler, SchedulerStats
-from optiserve.simulation.sequence import Sequence
-from optiserve.traffic.synthetic import Traffic
 
 MODELLED = frozenset(
     {
@@ -62,29 +62,39 @@ class Server:
             prefix_caching=args.prefix_caching,
         )
 
-    def serve(
-        self, levels: list[Traffic], seed: int, slowdown: float, give_up: Backlog | None = None
-    ) -> Measurement:
-        """Run each level on an idle server with a cold cache. `slowdown` stretches each step."""
+    def serve(self, load: Load, slowdown: float, give_up: Backlog | None = None) -> Measurement:
+        """Run a load and its warm-up on a cold cache. `slowdown` stretches each step."""
+        replicas = self._idle_replicas(slowdown)
+        client, warmup_seconds = run_load(replicas, self._frontend, load, give_up)
+        level = LoadLevel(client.requests, _span(client.requests), load.streams, load.rate)
+        found = self._measurement([level], replicas, level.window[1])
+        return replace(found, seconds=warmup_seconds + found.seconds, abandoned=client.abandoned)
+
+    def serve_levels(self, levels: list[Synthetic], seed: int, slowdown: float) -> Measurement:
+        """Run each level of a load generator's own profile on a cold cache."""
         served: list[LoadLevel] = []
-        stats: list[SchedulerStats] = []
-        seconds, abandoned = 0.0, False
+        used: list[Scheduler] = []
+        seconds = 0.0
         for index, traffic in enumerate(levels):
-            replicas = [
-                Scheduler(self._limits, self._cost, slowdown) for _ in range(self._replicas)
-            ]
+            replicas = self._idle_replicas(slowdown)
             client = Client(replicas, self._frontend, traffic.streams)
-            sequences = starmap(Sequence, traffic.arrivals(seed + index))
-            requests = client.run(sequences, traffic.duration, give_up)
-            window = _window(requests, traffic)
+            requests = client.run(traffic.sessions(seed + index), traffic.duration)
             streams = traffic.streams if traffic.rate is None else None
-            served.append(LoadLevel(requests, window, streams, traffic.rate))
+            served.append(LoadLevel(requests, _window(requests, traffic), streams, traffic.rate))
             seconds += max((request.end for request in requests), default=traffic.duration)
-            stats += [replica.stats for replica in replicas]
-            abandoned |= client.abandoned
+            used += replicas
+        return self._measurement(served, used, seconds)
+
+    def _idle_replicas(self, slowdown: float) -> list[Scheduler]:
+        return [Scheduler(self._limits, self._cost, slowdown) for _ in range(self._replicas)]
+
+    def _measurement(
+        self, levels: list[LoadLevel], used: list[Scheduler], seconds: float
+    ) -> Measurement:
+        stats = [replica.stats for replica in used]
         busy = sum(each.busy_seconds for each in stats) / self._replicas
         gpu = GpuUsage(utilization_mean=min(1.0, busy / seconds))
-        return Measurement(served, seconds, self._counters(stats, seconds), gpu, abandoned)
+        return Measurement(levels, seconds, self._counters(stats, seconds), gpu)
 
     def _counters(self, stats: list[SchedulerStats], seconds: float) -> ServerCounters:
         return ServerCounters(
@@ -99,11 +109,15 @@ class Server:
         )
 
 
-def _window(requests: list[Request], traffic: Traffic) -> tuple[float, float]:
+def _span(requests: list[Request]) -> tuple[float, float]:
+    return requests[0].start, max(request.end for request in requests)
+
+
+def _window(requests: list[Request], traffic: Synthetic) -> tuple[float, float]:
     """Return the span from the first request to the last token, less warm-up and cool-down."""
     if not requests:
         return 0.0, traffic.duration
-    opens, closes = requests[0].start, max(request.end for request in requests)
+    opens, closes = _span(requests)
     if math.isfinite(traffic.duration):
         warm, cool = (
             x * traffic.duration if x < 1 else x for x in (traffic.warmup, traffic.cooldown)

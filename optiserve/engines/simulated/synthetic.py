@@ -1,23 +1,12 @@
-"""One load level of a benchmark run, as lengths and arrival times that a seed fixes."""
+"""The made-up data of the load generators' own options, as sessions that a seed fixes."""
 
 import itertools
 import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
-
-class Arrival(NamedTuple):
-    """One request that is to be sent."""
-
-    prompt_tokens: int
-    output_tokens: int
-    prefix_tokens: int
-    """How much of the prompt it shares with the others of the same `prefix`."""
-    prefix: int
-    due: float
-    """When the client means to send it, in seconds from the start."""
+from optiserve.records.traffic import Session, Span, Turn
 
 
 @dataclass(frozen=True)
@@ -42,7 +31,7 @@ class Length:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class Synthetic:
     """One load level, which ends after `requests` or at `duration`, whichever comes first."""
 
     prompt: Length
@@ -61,12 +50,12 @@ class Traffic:
     """What the window leaves out: below 1 a share of the run, else seconds or requests."""
     cooldown: float = 0.0
 
-    def arrivals(self, seed: int) -> Iterator[Arrival]:
+    def sessions(self, seed: int) -> Iterator[Session]:
         lengths = random.Random(f"lengths {seed}")
         for index, due in enumerate(self._times(random.Random(f"arrivals {seed}"))):
             prompt = self.prefix_tokens + self.prompt.draw(lengths)
-            output = self.output.draw(lengths)
-            yield Arrival(prompt, output, self.prefix_tokens, index % self.prefixes, due)
+            spans = (Span(index % self.prefixes, self.prefix_tokens),)
+            yield Session(due, (Turn(prompt, self.output.draw(lengths), spans),))
 
     def _times(self, generator: random.Random) -> Iterator[float]:
         turns = itertools.count() if self.requests is None else range(self.requests)
