@@ -36,6 +36,10 @@ class Metrics:
     """Requests past each limit (`ttft`, `tpot`, `e2e`), and under `errors` those that failed."""
     classes: dict[str, "Metrics"] = field(default_factory=dict)
     """For a mix, each class's own figures, judged by its own SLO."""
+    target: float | None = None
+    """For a class, the share of its requests that must meet its SLO."""
+    limits: dict[str, float] = field(default_factory=dict)
+    """For a class, the limits of its SLO in seconds."""
 
     @property
     def attainment(self) -> float:

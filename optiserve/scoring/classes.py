@@ -46,25 +46,3 @@ def attainments(repeats: Sequence[Metrics], slo: Slo | None) -> list[Attainment]
 def shortfall(metrics: Metrics, slo: Slo | None) -> float:
     """Return how far the worst class is under its target. At 0 or below, the load attains."""
     return max(each.shortfall for each in attainments([metrics], slo))
-
-
-def weakest_class(metrics: Metrics, slo: Slo | None) -> str | None:
-    """Return the class of a mix that gives way first, or None if there is no mix or no SLO.
-
-    That is the one furthest under its target, or else the one that has used most of the misses
-    that it is allowed, or else the one whose 95th percentile is nearest to a limit.
-    """
-    if slo is None or not metrics.classes:
-        return None
-
-    def strain(each: Attainment) -> tuple[float, float, float]:
-        own, limits = metrics.classes.get(each.group or ""), slo.of(each.group).limits
-        tails = (
-            latency.p95 / limit
-            for name, limit in limits.items()
-            if (latency := getattr(own, name, None))
-        )
-        used = (1 - each.share) / (1 - each.target or 1.0)
-        return max(each.shortfall, 0.0), used, max(tails, default=0.0)
-
-    return max(attainments([metrics], slo), key=strain).group

@@ -57,10 +57,12 @@ def summarize(levels: Sequence[LoadLevel], slo: Slo | None) -> Metrics:
     """Return the metrics of one level, or of the same level in several repeats, pooled."""
     requests = [request for level in levels for request in measured(level)]
     seconds = sum(level.window[1] - level.window[0] for level in levels)
-    classes = {
-        group: _metrics([request for request in requests if request.group == group], seconds, slo)
-        for group in sorted({request.group for request in requests if request.group is not None})
-    }
+    classes = {}
+    for group in sorted({request.group for request in requests if request.group is not None}):
+        own = _metrics([request for request in requests if request.group == group], seconds, slo)
+        if slo is not None:
+            own = replace(own, target=slo.of(group).attainment, limits=slo.of(group).limits)
+        classes[group] = own
     return replace(_metrics(requests, seconds, slo), classes=classes)
 
 

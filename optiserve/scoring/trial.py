@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from optiserve.config.optimization import Constraint, Objective
@@ -15,6 +15,7 @@ from optiserve.scoring.classes import Attainment, attainments, shortfall
 from optiserve.scoring.figures import figure, is_goodput
 from optiserve.scoring.metrics import summarize
 from optiserve.scoring.policy import check_failures
+from optiserve.scoring.weak_spot import weak_spot
 
 _ROUNDING = 1e-9
 """Shares that are equal on paper may differ by this much as floats."""
@@ -22,6 +23,15 @@ _ROUNDING = 1e-9
 
 def score_trial(config: StudyConfig, evidence: Evidence) -> TrialResult:
     """Judge a launch by the study's failure policy, SLO, constraints and objectives."""
+    result, gives_way = _judged(config, evidence), {}
+    for run in (each.name for each in config.benchmark.runs):
+        spot = weak_spot((each for each in result.repeats if each.run == run), config.slo)
+        if spot and spot.group:
+            gives_way[run] = spot.group
+    return replace(result, gives_way=gives_way)
+
+
+def _judged(config: StudyConfig, evidence: Evidence) -> TrialResult:
     gpus = config.launch(evidence.trial.candidate).gpus
     breach, repeats = None, []
     for load in evidence.loads:
