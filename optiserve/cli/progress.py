@@ -18,7 +18,7 @@ from optiserve.records.events import Event, Progress
 from optiserve.records.trial import Repeat, Trial, TrialResult
 from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
-from optiserve.report.wording import duration
+from optiserve.report.wording import duration, listing
 from optiserve.study.observer import Observer, Standing
 
 _STATE_STYLES = {"complete": "green", "pruned": "yellow", "failed": "red"}
@@ -92,7 +92,11 @@ class PlainProgress(Observer):
             figures = [f"{metrics.succeeded} requests", f"{metrics.requests_per_second:.3g} req/s"]
             if level.rate:
                 figures.insert(0, f"offered {level.rate:.3g} req/s")
-            if self._config.slo:
+            if self._config.slo and metrics.classes:
+                judged = ((name, own) for name, own in metrics.classes.items() if own.judged)
+                shares = [f"{own.attainment:.0%} of {name}" for name, own in judged]
+                figures.append(f"{listing(shares) or 'none'} inside the SLO")
+            elif self._config.slo:
                 figures.append(f"{metrics.attainment:.0%} inside the SLO")
             if repeat.holds is not None:
                 figures.append("holds" if repeat.holds else "does not hold")

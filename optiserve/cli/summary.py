@@ -8,13 +8,19 @@ from rich.table import Table
 from rich.text import Text
 
 from optiserve.cli import wording
+from optiserve.config.slo import Slo
 from optiserve.config.study import StudyConfig
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
+from optiserve.report.classes import LATENCY_NAMES, class_shares, of_class, tail, weak_spot_text
+from optiserve.report.comparison import Arm, compare, mean
 from optiserve.report.diagnosis import diagnose
 from optiserve.report.export import launch_command
+from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
-from optiserve.report.wording import number
+from optiserve.report.tables import latency_reading
+from optiserve.report.wording import number, shortened
+from optiserve.scoring.classes import attainments
 from optiserve.store.stored import StoredRun
 
 _MOST_ROWS, _PIPED_WIDTH = 12, 160
@@ -41,6 +47,11 @@ def print_summary(stored: StoredRun) -> None:
     if stored.reruns:
         say(f"\nFresh reruns, which alone decide ({source})", "bold")
         console.print(_table(config, sorted(stored.reruns, key=lambda rerun: rerun.number)))
+    for run in (each.name for each in config.benchmark.runs if class_shares(config, each.name)):
+        if arms := [arm for arm in compare(stored).arms if arm.metrics(run)]:
+            say(f"\nEach class of the mix{run_suffix(config, run)} ({source})", "bold")
+            console.print(_class_table(config, arms, run))
+            say(weak_spot_text(config, arms, run))
 
     for finding in diagnose(stored):
         say(f"\n{finding.title}", "bold")
@@ -69,8 +80,16 @@ def _best_first(config: StudyConfig, results: Sequence[TrialResult]) -> list[Tri
     )
 
 
+def _empty_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+
+
+def _short_name(result: TrialResult) -> str:
+    return "base" if result.trial.is_baseline else str(result.number)
+
+
 def _table(config: StudyConfig, results: Sequence[TrialResult]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = _empty_table()
     table.add_column("trial", no_wrap=True)
     table.add_column("settings", overflow="fold")
     headers = ["TTFT ms\np50/p99", "TPOT ms\np50/p99", "output\ntok/s", "goodput\nreq/s"]
@@ -81,8 +100,7 @@ def _table(config: StudyConfig, results: Sequence[TrialResult]) -> Table:
         table.add_column("score", overflow="fold")
 
     for result in results:
-        name = "base" if result.trial.is_baseline else str(result.number)
-        name += f" r{result.trial.round}" if result.trial.round else ""
+        name = _short_name(result) + (f" r{result.trial.round}" if result.trial.round else "")
         settings = Text(str(result.candidate))
         if result.failure:
             settings.append(f"\n{wording.outcome(config, result)}", "yellow")
@@ -105,3 +123,34 @@ def _cells(config: StudyConfig, metrics: Metrics) -> Iterator[str]:
     yield number(metrics.goodput)
     if config.slo:
         yield f"{metrics.attainment:.0%}"
+
+
+def _class_table(config: StudyConfig, arms: Sequence[Arm], run: str) -> Table:
+    """Return each class's figures in these arms, and under them its SLO."""
+    slos = {name: config.slo and config.slo.of(name) for name in class_shares(config, run)}
+    table = _empty_table()
+    table.add_column("class", overflow="fold")
+    latencies = [f"{name}\nms" for name in LATENCY_NAMES.values()]
+    inside = ["inside\nSLO"] if config.slo else []
+    for header in ["trial", "goodput\nreq/s", "", *latencies, *inside]:
+        table.add_column(header, justify="right", no_wrap=True)
+    for name, slo in slos.items():
+        for arm in arms:
+            label = Text(shortened(name) if arm is arms[0] else "")
+            own = of_class(arm.metrics(run), name)
+            table.add_row(label, _short_name(arm.result), *(_class_cells(own, slo) if own else []))
+        if slo:
+            limits = (slo.limits.get(latency) for latency in LATENCY_NAMES)
+            bounds = [f"<={1000 * limit:,g}" if limit else "" for limit in limits]
+            table.add_row("", "SLO", "", "", *bounds, f">={100 * slo.attainment:g}%", style="dim")
+    return table
+
+
+def _class_cells(own: Sequence[Metrics], slo: Slo | None) -> Iterator[str | Text]:
+    yield number(mean(each.goodput for each in own))
+    yield tail(slo)
+    for latency in LATENCY_NAMES:
+        yield number(mean(map(latency_reading(latency, tail(slo)), own)))
+    if slo:
+        (fared,) = attainments(own, slo)
+        yield Text(f"{fared.share:.1%}", "red" if fared.shortfall > 0 else "")

@@ -4,58 +4,22 @@ from collections.abc import Iterator, Sequence
 
 from optiserve.config.dimension import is_number
 from optiserve.flags.parallelism import PARALLEL_SIZES
+from optiserve.records.failure import FailureKind
 from optiserve.records.notices import TrialWarning
 from optiserve.records.trial import Trial
 from optiserve.report.comparison import Arm
-from optiserve.report.facts import run_suffix
 from optiserve.report.finding import Finding
 from optiserve.report.notices import cause
-from optiserve.report.server_load import server_load, unreached_limits
+from optiserve.report.server_load import unreached_limits
 from optiserve.report.wording import count, listing
 from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun
 from optiserve.store.unsent import unsent_switches
 
-_STRAY_HITS = 0.1
-"""A chat template and chance give a few hits even to prompts that share nothing."""
-_IN_WHOLE_BLOCKS = 0.75
-"""The block size is to blame if whole blocks hold less than this share of a shared prefix."""
 _HIGHEST_SHARE = 0.98
 """A range of fractions that reaches this cannot usefully be widened."""
 _MOST_NAMED = 20
 """A finding names no more files than this."""
-
-
-def prefix_cache(stored: StoredRun, arm: Arm) -> Iterator[Finding]:
-    """Check the prefix cache's hit rate against the share of each prompt that is shared."""
-    server = arm.launches[0].server
-    for run in stored.config.benchmark.runs:
-        workload, load = run.workload, server_load(stored, arm, run.name)
-        if not (server and load and workload and workload.prompt_tokens) or workload.dataset:
-            continue
-        shared, hits = workload.shared_prefix_tokens, load.hit_rate or 0.0
-        expected, block = shared / workload.prompt_tokens, server.block_size or 1
-        where = run_suffix(stored.config, run.name, " in ")
-        evidence = (
-            f"{hits:.0%} of prompt tokens hit the cache{where} ({arm.name}); "
-            f"the workload shares {expected:.0%}."
-        )
-        # A preempted request finds its own blocks again, which is no fault of the benchmark.
-        if hits > expected + _STRAY_HITS and not load.preemptions:
-            yield Finding(
-                "prefix_cache",
-                "The prefix cache hit more often than the workload allows",
-                evidence,
-                "These figures flatter the server. Serve on loopback, so that the cache is reset "
-                "between repeats, and check that the prompts differ.",
-            )
-        elif hits < expected / 2 and expected > _STRAY_HITS:
-            fix = "The prefix is being evicted, or read again by each replica: enlarge the cache."
-            if server.prefix_caching is False or arm.settings.get("enable-prefix-caching") is False:
-                fix = "Prefix caching is off: turn enable-prefix-caching on."
-            elif shared // block * block < _IN_WHOLE_BLOCKS * shared:
-                fix = f"Only whole blocks of {block} tokens are reused: try a smaller block-size."
-            yield Finding("prefix_cache", "The shared prefix is not being reused", evidence, fix)
 
 
 def eager(stored: StoredRun, arm: Arm) -> Iterator[Finding]:
@@ -143,6 +107,18 @@ def slow_client(stored: StoredRun) -> Iterator[Finding]:
             "The load generator could not keep up",
             f"In {len(affected)} of {count(len(launches), 'launch')}: {cause(first)}",
             first.facts["remedy"],
+        )
+
+
+def delayed_loads(stored: StoredRun) -> Iterator[Finding]:
+    """Check for launches that have no score because the client delayed their load."""
+    failures = (result.failure for result in (*stored.searched, *stored.reruns))
+    if delayed := [each for each in failures if each and each.kind is FailureKind.CLIENT_DELAYED]:
+        yield Finding(
+            "client",
+            f"The load generator delayed {count(len(delayed), 'launch')}",
+            f"Such a load is not scored, and says nothing of the settings. {delayed[0].message}",
+            delayed[0].remedy or "Give the client what it needs, and run the study with --new.",
         )
 
 

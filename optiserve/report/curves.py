@@ -5,9 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from optiserve.config.slo import Slo
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
+from optiserve.report.classes import of_class
 from optiserve.report.comparison import Arm
+from optiserve.scoring.classes import attainments
 
 _SAME_LOAD = 1.03
 """A capacity search lands on many rates a hair apart, whose scatter is noise and not a curve."""
@@ -28,33 +31,42 @@ class CurvePoint:
     is_rate: bool
     value: float
     attainment: float
+    attains: bool = True
 
 
-def load_points(arm: Arm, run: str, metric: str) -> list[CurvePoint]:
-    """Return goodput or a latency's p95 by rising load, from all of an arm's probes and repeats."""
+def load_points(
+    arm: Arm, run: str, metric: str, slo: Slo | None, group: str | None = None
+) -> list[CurvePoint]:
+    """Return goodput or a latency's p95 by rising load, from all of an arm's probes and repeats.
+
+    With `group`, the figures are that class's, and the load is still that of the whole mix.
+    """
     launches = [arm.result, *arm.launches] if arm.fresh else arm.launches
     levels = [
-        level
+        (level, metrics)
         for launch in launches
         for repeat in launch.repeats
         if repeat.run == run and repeat.kind != "warmup"
         for level in repeat.levels
-        if level.metrics.succeeded and (metric == "goodput" or getattr(level.metrics, metric))
+        for metrics in of_class([level.metrics], group)
+        if metrics.succeeded and (metric == "goodput" or getattr(metrics, metric))
         if (level.rate or 0.0) <= _FAR_PAST * launch.capacity.get(run, math.inf)
     ]
-    is_rate = any(level.rate for level in levels)
-    loads = [(level.rate if is_rate else level.concurrency, level.metrics) for level in levels]
+    is_rate = any(level.rate for level, _ in levels)
+    loads = [(level.rate if is_rate else level.concurrency, metrics) for level, metrics in levels]
     clusters: list[list[tuple[float, Metrics]]] = []
     for load, metrics in sorted(((x, m) for x, m in loads if x), key=lambda pair: pair[0]):
         if not clusters or load > _SAME_LOAD * clusters[-1][0][0]:
             clusters.append([])
         clusters[-1].append((load, metrics))
+    own_slo = slo and slo.of(group)
     return [
         CurvePoint(
             fmean(load for load, _ in cluster),
             is_rate,
             fmean(m.goodput if metric == "goodput" else getattr(m, metric).p95 for _, m in cluster),
             sum(m.met for _, m in cluster) / max(1, sum(m.judged for _, m in cluster)),
+            all(each.shortfall <= 0 for each in attainments([m for _, m in cluster], own_slo)),
         )
         for cluster in clusters
     ]

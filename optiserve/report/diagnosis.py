@@ -7,6 +7,7 @@ from optiserve.report import checks
 from optiserve.report.comparison import compare
 from optiserve.report.effects import LARGEST_NON_EFFECT, SettingEffect, setting_effects
 from optiserve.report.finding import Finding
+from optiserve.report.prefix_cache import prefix_cache
 from optiserve.report.server_load import unreached_limits
 from optiserve.report.walls import find_wall
 from optiserve.report.wording import count, listing
@@ -26,7 +27,7 @@ def diagnose(stored: StoredRun) -> list[Finding]:
     effects = setting_effects(stored)
     findings = [*dict.fromkeys(wall for wall in walls if wall), *_effects(stored, effects)]
     if subject:
-        findings += checks.prefix_cache(stored, subject)
+        findings += prefix_cache(stored, subject)
         findings += checks.eager(stored, subject)
         findings += checks.idle_limits(stored, subject)
     if chosen := comparison.chosen:
@@ -37,6 +38,7 @@ def diagnose(stored: StoredRun) -> list[Finding]:
         *findings,
         *checks.fp8_backend(stored),
         *checks.slow_client(stored),
+        *checks.delayed_loads(stored),
         *checks.missing_kernels(stored),
         *checks.lost_switches(stored),
         *checks.damaged_files(stored),

@@ -1,11 +1,15 @@
 """How a study was set up, in words."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from optiserve.config.benchmark import BenchmarkRun
+from optiserve.config.distribution import Distribution
+from optiserve.config.slo import Slo
 from optiserve.config.study import StudyConfig
+from optiserve.config.workload import Workload
 from optiserve.report.notices import describe
-from optiserve.report.wording import count, listing, setting
+from optiserve.report.wording import count, listing, percent, setting
 from optiserve.store.stored import StoredRun
 
 
@@ -44,10 +48,18 @@ def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
 
 def slo_text(config: StudyConfig) -> str:
     """Return the SLO in words, or an empty string for a study without one."""
-    if config.slo is None:
-        return ""
-    shown = [f"{name.upper()} ≤ {1000 * limit:g} ms" for name, limit in config.slo.limits.items()]
-    return f"{listing(shown)} for {100 * config.slo.attainment:g}% of requests"
+    return "; ".join(slo_texts(config))
+
+
+def slo_texts(config: StudyConfig) -> list[str]:
+    """Return the study's SLO in words, or if a class has its own, that of each class by name."""
+    if (slo := config.slo) is None:
+        return []
+    if not slo.classes:
+        return [_limits(slo)]
+    mixes = [run.workload.shares if run.workload else {} for run in config.benchmark.runs]
+    texts = [f"{name}: {_limits(slo.of(name))}" for mix in mixes for name in mix]
+    return list(dict.fromkeys(texts)) + ([] if all(mixes) else [f"otherwise: {_limits(slo)}"])
 
 
 def load_text(run: BenchmarkRun) -> str:
@@ -55,17 +67,44 @@ def load_text(run: BenchmarkRun) -> str:
     if workload is None:
         options = run.model_dump(mode="json", include={"profile", "constraints", "data", "args"})
         return setting({name: value for name, value in options.items() if value})
-    shape = f"{workload.prompt_tokens} tokens in, {workload.output_tokens} out"
-    shared = f", {workload.shared_prefix_tokens} shared" if workload.shared_prefix_tokens else ""
     load = "at capacity"
-    if workload.rate or workload.concurrency:
+    if workload.load.scale:
+        load = f"at {workload.load.scale:g} times its rate"
+    elif workload.rate or workload.concurrency:
         load = f"{workload.rate:g} req/s" if workload.rate else f"{workload.concurrency} streams"
-    return f"{workload.dataset or shape}{shared}, {load}"
+    return f"{_requests(workload)}, {load}"
+
+
+def workload_of(config: StudyConfig, run: str) -> Workload | None:
+    return next(each.workload for each in config.benchmark.runs if each.name == run)
 
 
 def run_suffix(config: StudyConfig, run: str, joint: str = ", ") -> str:
     """Return the words that name a benchmark run, which are needed only if there are several."""
     return joint + run if len(config.benchmark.runs) > 1 else ""
+
+
+def _limits(slo: Slo) -> str:
+    shown = [f"{name.upper()} ≤ {1000 * limit:g} ms" for name, limit in slo.limits.items()]
+    return f"{listing(shown) or 'no error'} for {100 * slo.attainment:g}% of requests"
+
+
+def _requests(workload: Workload) -> str:
+    if shares := workload.shares:
+        return f"a mix of {listing([f'{percent(s)} {name}' for name, s in shares.items()])}"
+    if workload.trace:
+        return f"the trace {PurePath(workload.trace).name}"
+    if workload.dataset:
+        return workload.dataset
+    text = f"{_about(workload.prompt_tokens)} tokens in, {_about(workload.output_tokens)} out"
+    if workload.turns not in (None, 1):
+        text = f"sessions of {_about(workload.turns)} turns that begin with {text}"
+    shared = workload.shared_prefix_tokens
+    return f"{text}, {shared} shared" if shared else text
+
+
+def _about(amount: int | Distribution | None) -> str:
+    return f"about {amount.centre:.10g}" if isinstance(amount, Distribution) else str(amount)
 
 
 def _workers(stored: StoredRun) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,6 @@
 Plotly reads tags in any text, so names and values from the study are escaped.
 """
 
-import html
 import itertools
 from collections.abc import Sequence
 from statistics import fmean
@@ -13,16 +12,26 @@ import plotly.graph_objects as go
 
 from optiserve.records.errors import InputError
 from optiserve.records.trial import TrialResult
+from optiserve.report.classes import class_shares, of_class
 from optiserve.report.comparison import Arm, by_trial, compare
 from optiserve.report.curves import CurvePoint, knee, load_points, pareto_front, time_by_phase
 from optiserve.report.effects import LARGEST_NON_EFFECT, setting_effects
+from optiserve.report.plotting import (
+    BASELINE,
+    LIMIT,
+    MUTED,
+    OTHER,
+    PURPLE,
+    TUNED,
+    benchmark_name,
+    empty_figure,
+    escape,
+)
 from optiserve.report.run import Run
 from optiserve.scoring.figures import unit
 
 Latency: TypeAlias = Literal["ttft", "tpot", "e2e"]
 
-# Each stands out on white and on near-black, and the first two also to colour-blind readers.
-_BASELINE, _TUNED, _OTHER, _MUTED, _LIMIT = "#d9822b", "#2f7de1", "#2aa198", "#8b95a3", "#e5484d"
 _HOVER = "%{text}<br>%{x:.4~g}, %{y:.4~g}<extra></extra>"
 _LOG_SPAN = 20
 """An axis is logarithmic if its largest value is more than so many times its smallest."""
@@ -36,7 +45,7 @@ def history(run: Run) -> go.Figure:
         pick = max if run.config.objectives[0].maximize else min
         best = list(itertools.accumulate((result.values[0] for result in ranked), pick))
         numbers = [*(result.number for result in ranked), run.stored.searched[-1].number]
-        _add_line(figure, "best so far", numbers, [*best, best[-1]], shape="hv", color=_TUNED)
+        _add_line(figure, "best so far", numbers, [*best, best[-1]], shape="hv", color=TUNED)
     _add_trials(figure, run, [(r, r.number, r.values[0]) for r in scored])
     figure.update_yaxes(rangemode="nonnegative")
     return figure.update_xaxes(tickformat="d", dtick=1 if len(run.stored.searched) < 10 else None)
@@ -47,46 +56,51 @@ def importance(run: Run) -> go.Figure:
     figure = _figure(run, "best over worst", "")
     effects = setting_effects(run.stored)
     for verdict, name, colour in (
-        ("mattered", "mattered", _TUNED),
-        ("undecided", "not settled", _MUTED),
-        ("no_effect", "no effect", _OTHER),
+        ("mattered", "mattered", TUNED),
+        ("undecided", "not settled", MUTED),
+        ("no_effect", "no effect", OTHER),
     ):
         pairs = [(e.name, e.contrast) for e in effects if e.contrast and e.verdict == verdict]
         if pairs:
             figure.add_scatter(
                 x=[contrast.size for _, contrast in pairs],
-                y=[_escape(flag) for flag, _ in pairs],
+                y=[escape(flag) for flag, _ in pairs],
                 error_x={
                     "array": [c.high - c.size for _, c in pairs],
                     "arrayminus": [c.size - max(c.low, 0.0) for _, c in pairs],
                 },
-                text=[_escape(f"{c.best} against {c.worst}") for _, c in pairs],
+                text=[escape(f"{c.best} against {c.worst}") for _, c in pairs],
                 hovertemplate="%{text}: %{x:+.1%}<extra></extra>",
                 name=name,
                 mode="markers",
                 marker={"color": colour, "size": 10},
             )
     if figure.data:
-        figure.add_vrect(0, LARGEST_NON_EFFECT, fillcolor=_MUTED, opacity=0.15, line_width=0)
-    order = [_escape(effect.name) for effect in reversed(effects) if effect.contrast]
+        figure.add_vrect(0, LARGEST_NON_EFFECT, fillcolor=MUTED, opacity=0.15, line_width=0)
+    order = [escape(effect.name) for effect in reversed(effects) if effect.contrast]
     figure.update_yaxes(type="category", categoryorder="array", categoryarray=order)
     return figure.update_xaxes(tickformat=".0%", rangemode="tozero")
 
 
 def load_curve(
-    run: Run, metric: Latency | Literal["goodput"] = "ttft", benchmark: str | None = None
+    run: Run,
+    metric: Latency | Literal["goodput"] = "ttft",
+    benchmark: str | None = None,
+    group: str | None = None,
 ) -> go.Figure:
     """Plot goodput or a latency's p95 against the load, for the baseline and the best tuned trial.
 
-    It takes two or more loads: a capacity search, or a profile with several levels.
+    It takes two or more loads: a capacity search, or a profile with several levels. `group` names
+    one class of a mix.
     """
-    name = _benchmark(run, benchmark)
-    curves = [(arm, load_points(arm, name, metric)) for arm in compare(run.stored).arms]
+    name = benchmark_name(run, benchmark)
+    limit, slo = _limit(run, name, metric, group), run.config.slo
+    curves = [(arm, load_points(arm, name, metric, slo, group)) for arm in compare(run.stored).arms]
     curves = [(arm, points) for arm, points in curves if len(points) > 1]
     by_rate = all(point.is_rate for _, points in curves for point in points)
     figure = _figure(
         run,
-        "offered load, req/s" if by_rate else "streams",
+        f"offered load{' of the whole mix' if group else ''}, req/s" if by_rate else "streams",
         "goodput, req/s" if metric == "goodput" else f"{metric.upper()} p95, ms",
     )
     for arm, points in curves:
@@ -108,22 +122,29 @@ def load_curve(
             figure.add_vline(capacity, line={"color": colour, "dash": "dot", "width": 1})
     if metric == "goodput":
         return figure.update_yaxes(rangemode="tozero")
-    _add_limit(figure, run, metric, [point.load for _, points in curves for point in points])
+    _add_limit(figure, limit, [point.load for _, points in curves for point in points])
     return _log_if_wide(figure)
 
 
-def front(run: Run, latency: Latency = "tpot", benchmark: str | None = None) -> go.Figure:
-    """Plot each trial's p99 latency against its throughput, with the Pareto front."""
-    name = _benchmark(run, benchmark)
+def front(
+    run: Run, latency: Latency = "tpot", benchmark: str | None = None, group: str | None = None
+) -> go.Figure:
+    """Plot each trial's p99 latency against its throughput, with the Pareto front.
+
+    With `group`, the latency is that of one class of a mix, and the throughput that of all.
+    """
+    name = benchmark_name(run, benchmark)
     figure = _figure(run, "output tokens/s", f"{latency.upper()} p99, ms")
     points = [
         (result, metrics.output_tokens_per_second, spread.p99)
         for result in run.stored.searched
-        if (metrics := result.metrics.get(name)) and (spread := getattr(metrics, latency))
+        if (metrics := result.metrics.get(name))
+        for own in of_class([metrics], group)
+        if (spread := getattr(own, latency))
     ]
     _add_front(figure, [(x, y) for _, x, y in points], (True, False))
     _add_trials(figure, run, points)
-    _add_limit(figure, run, latency, [x for _, x, _ in points])
+    _add_limit(figure, _limit(run, name, latency, group), [x for _, x, _ in points])
     return _log_if_wide(figure)
 
 
@@ -145,7 +166,7 @@ def finalists(run: Run) -> go.Figure:
     figure = _figure(run, "launch", _objective(run))
     stored = run.stored
     colours = {arm.result.number: _colour(arm) for arm in compare(stored).arms}
-    others = itertools.cycle([_OTHER, "#a371f7", _MUTED])
+    others = itertools.cycle([OTHER, PURPLE, MUTED])
     reruns = by_trial(stored.reruns)
     for first in (result for result in stored.searched if result.number in reruns):
         if not (scored := [r for r in (first, *reruns[first.number]) if r.score is not None]):
@@ -166,8 +187,8 @@ def time_spent(run: Run) -> go.Figure:
     """Plot worker time by what it went to, in the search and in the finalists' rounds."""
     figure = _figure(run, "worker minutes", "")
     for name, results, colour in (
-        ("search", run.stored.searched, _TUNED),
-        ("finalists", run.stored.reruns, _OTHER),
+        ("search", run.stored.searched, TUNED),
+        ("finalists", run.stored.reruns, OTHER),
     ):
         if phases := time_by_phase(results):
             figure.add_bar(
@@ -185,23 +206,7 @@ def time_spent(run: Run) -> go.Figure:
 def _figure(run: Run, x: str, y: str) -> go.Figure:
     """Return an empty figure. Its x axis names a simulated engine, in case it is shown alone."""
     state = run.stored.state
-    x = x if state.capabilities.measures else f"{x} ({state.engine})".lstrip()
-    axis = {
-        "automargin": True,
-        "zeroline": False,
-        "ticklabelstandoff": 5,
-        "gridcolor": "rgba(139, 149, 163, 0.22)",
-    }
-    return go.Figure(
-        layout={
-            "template": "none",
-            "xaxis": {**axis, "title": {"text": _escape(x), "standoff": 8, "font_size": 12}},
-            "yaxis": {**axis, "title": {"text": _escape(y), "standoff": 8, "font_size": 12}},
-            "legend": {"orientation": "h", "x": 0, "y": 1.05, "yanchor": "bottom"},
-            "margin": {"l": 10, "r": 12, "t": 36, "b": 10},
-            "showlegend": True,
-        }
-    )
+    return empty_figure(x if state.capabilities.measures else f"{x} ({state.engine})".lstrip(), y)
 
 
 def _add_trials(
@@ -211,12 +216,12 @@ def _add_trials(
     comparison = compare(run.stored)
     names = {arm.result.number: arm.name for arm in comparison.arms}
     markers: dict[str, dict[str, Any]] = {
-        "pruned": {"color": _MUTED, "symbol": "circle-open", "size": 7},
-        "complete": {"color": _MUTED, "size": 8},
-        "baseline": {"color": _BASELINE, "symbol": "square", "size": 11},
+        "pruned": {"color": MUTED, "symbol": "circle-open", "size": 7},
+        "complete": {"color": MUTED, "size": 8},
+        "baseline": {"color": BASELINE, "symbol": "square", "size": 11},
     }
     if comparison.tuned:
-        markers[comparison.tuned.name] = {"color": _TUNED, "symbol": "star", "size": 15}
+        markers[comparison.tuned.name] = {"color": TUNED, "symbol": "star", "size": 15}
     for name, marker in markers.items():
         if own := [(r, x, y) for r, x, y in points if names.get(r.number, r.state) == name]:
             figure.add_scatter(
@@ -235,7 +240,7 @@ def _add_front(
 ) -> None:
     if len(best := pareto_front(points, maximize)) > 1:
         x, y = zip(*best, strict=True)
-        _add_line(figure, "front", x, y, color=_OTHER)
+        _add_line(figure, "front", x, y, color=OTHER)
 
 
 def _add_line(figure: go.Figure, name: str, x: Any, y: Any, **style: str) -> None:
@@ -245,25 +250,25 @@ def _add_line(figure: go.Figure, name: str, x: Any, y: Any, **style: str) -> Non
 
 def _add_curve(figure: go.Figure, run: Run, arm: Arm, points: Sequence[CurvePoint]) -> None:
     """Draw a load curve, with an open marker at each load that missed the SLO."""
-    target = run.config.slo.attainment if run.config.slo else 0.0
+    slo = run.config.slo
     figure.add_scatter(
         x=[point.load for point in points],
         y=[point.value for point in points],
-        text=[f"{arm.name}, {p.attainment:.1%} met" if target else arm.name for p in points],
+        text=[f"{arm.name}, {p.attainment:.1%} met" if slo else arm.name for p in points],
         hovertemplate=_HOVER,
         name=arm.name,
         mode="lines+markers",
         line={"color": _colour(arm), "width": 1.5},
         marker={
-            "symbol": ["circle" if p.attainment >= target else "circle-open" for p in points],
+            "symbol": ["circle" if p.attains else "circle-open" for p in points],
             "size": 7,
         },
     )
 
 
-def _add_limit(figure: go.Figure, run: Run, latency: str, xs: Sequence[float]) -> None:
+def _add_limit(figure: go.Figure, limit: float | None, xs: Sequence[float]) -> None:
     """Draw the SLO's limit, if there is one, as a trace so that the axis makes room for it."""
-    if xs and run.config.slo and (limit := run.config.slo.limits.get(latency)):
+    if xs and limit:
         margin = 0.03 * (max(xs) - min(xs) or fmean(xs))
         figure.add_scatter(
             x=[min(xs) - margin, max(xs) + margin],
@@ -271,9 +276,9 @@ def _add_limit(figure: go.Figure, run: Run, latency: str, xs: Sequence[float]) -
             name=f"SLO {1000 * limit:g} ms",
             text=["SLO", ""],
             textposition="top right",
-            textfont_color=_LIMIT,
+            textfont_color=LIMIT,
             mode="lines+text",
-            line={"color": _LIMIT, "dash": "dash", "width": 1.5},
+            line={"color": LIMIT, "dash": "dash", "width": 1.5},
             cliponaxis=False,
             showlegend=False,
             hoverinfo="skip",
@@ -288,14 +293,20 @@ def _log_if_wide(figure: go.Figure) -> go.Figure:
 
 
 def _colour(arm: Arm) -> str:
-    return _BASELINE if arm.result.trial.is_baseline else _TUNED
+    return BASELINE if arm.result.trial.is_baseline else TUNED
 
 
-def _benchmark(run: Run, name: str | None) -> str:
-    names = [each.name for each in run.config.benchmark.runs]
-    if name is not None and name not in names:
-        raise InputError(f"This study has no benchmark run {name}.\nIt has: {', '.join(names)}.")
-    return name or names[0]
+def _limit(run: Run, benchmark: str, latency: str, group: str | None) -> float | None:
+    """Return the limit of the requests drawn, which classes with unlike limits do not have."""
+    names = list(class_shares(run.config, benchmark))
+    if group is not None and group not in names:
+        known = f"It has: {', '.join(names)}." if names else "Its workload is not a mix."
+        raise InputError(f"The benchmark run {benchmark} has no class {group}.\n{known}")
+    if (slo := run.config.slo) is None:
+        return None
+    drawn = names if names and group is None else [group]
+    limits = {slo.of(name).limits.get(latency) for name in drawn}
+    return limits.pop() if len(limits) == 1 else None
 
 
 def _objective(run: Run, index: int = 0) -> str:
@@ -305,8 +316,4 @@ def _objective(run: Run, index: int = 0) -> str:
 
 def _label(result: TrialResult) -> str:
     words = [] if result.trial.is_baseline else str(result.candidate).split(" ")
-    return "<br>".join(_escape(line[:60]) for line in (str(result.trial), *words[:12]))
-
-
-def _escape(text: str) -> str:
-    return html.escape(text, quote=False)
+    return "<br>".join(escape(line[:60]) for line in (str(result.trial), *words[:12]))

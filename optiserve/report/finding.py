@@ -5,7 +5,9 @@ from typing import Literal, TypeAlias
 
 Wall: TypeAlias = Literal["capacity", "latency", "compute", "neither", "unknown"]
 Effect: TypeAlias = Literal["mattered", "no_effect", "undecided"]
-Setup: TypeAlias = Literal["prefix_cache", "eager", "fp8_backend", "unreached_limit", "range_edge"]
+Setup: TypeAlias = Literal[
+    "prefix_cache", "eviction", "eager", "fp8_backend", "unreached_limit", "range_edge"
+]
 Fault: TypeAlias = Literal["client", "kernels", "unsent", "damaged"]
 
 

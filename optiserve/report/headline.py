@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from optiserve.flags.equality import same_value
 from optiserve.records.verdict import Verdict
+from optiserve.report.classes import miss_text, weak_spot_of
 from optiserve.report.comparison import Arm, Comparison, mean
 from optiserve.report.effects import setting_effects
-from optiserve.report.facts import run_suffix
+from optiserve.report.facts import run_suffix, workload_of
 from optiserve.report.finding import Effect
-from optiserve.report.wording import number, setting
+from optiserve.report.wording import number, setting, shortened
 from optiserve.store.stored import StoredRun
 
 
@@ -91,7 +92,25 @@ def tiles(stored: StoredRun, comparison: Comparison) -> list[Tile]:
             detail = f"baseline {number(before[label])}" if label in before else ""
             title = label + run_suffix(stored.config, run.name)
             found.append(Tile(title, number(value), unit, detail))
+        found += _traffic_tiles(stored, chosen, run.name)
     return found
+
+
+def _traffic_tiles(stored: StoredRun, arm: Arm, run: str) -> Iterator[Tile]:
+    """Yield a capacity as a multiple of its trace's rate, and the class that gives way first."""
+    config, suffix = stored.config, run_suffix(stored.config, run)
+    workload, profile = workload_of(config, run), stored.state.traffic.get(run)
+    if workload and workload.trace and profile and profile.rate and (found := arm.capacity(run)):
+        detail = f"of {number(profile.rate)} req/s"
+        yield Tile(
+            f"Capacity against the trace{suffix}",
+            number(found / profile.rate),
+            "times its mean rate",
+            detail,
+        )
+    if config.slo and (spot := weak_spot_of(config, arm, run)) and spot.group and spot.gave_way:
+        detail = miss_text(config.slo, spot)
+        yield Tile(f"Gives way first{suffix}", shortened(spot.group), "", detail)
 
 
 def _figures(stored: StoredRun, arm: Arm, run: str) -> Iterator[tuple[str, float, str]]:

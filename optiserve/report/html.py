@@ -1,6 +1,7 @@
 """Builds `report.html`, which is one file that needs no network."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,24 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from optiserve.report import facts, figures, headline, tables, wording
-from optiserve.report.comparison import compare
+from optiserve.config.study import StudyConfig
+from optiserve.report import facts, figures, headline, tables, traffic_figures, wording
+from optiserve.report.class_tables import class_tables
+from optiserve.report.classes import class_shares, weak_spot_text
+from optiserve.report.comparison import Comparison, compare
 from optiserve.report.diagnosis import diagnose
 from optiserve.report.export import launch_command
 from optiserve.report.notices import describe
 from optiserve.report.run import Run
+from optiserve.report.traffic import traffic_cards
 from optiserve.store.files import replace_file
 from optiserve.store.stored import StoredRun
+
+_LATENCY_TITLES: dict[figures.Latency, str] = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "e2e": "The whole request",
+}
 
 
 def write_report(stored: StoredRun) -> Path:
@@ -42,7 +53,7 @@ def render_report(stored: StoredRun) -> str:
         config=config,
         verdict=state.verdict and state.verdict.worded(describe),
         stored=stored,
-        slo=facts.slo_text(config),
+        slos=facts.slo_texts(config),
         loads=[facts.load_text(run) for run in config.benchmark.runs if run.workload],
         cards=sorted({machine.card or "CPU" for machine in state.machines.values()}),
         decision=headline.decision(stored, comparison),
@@ -58,6 +69,8 @@ def render_report(stored: StoredRun) -> str:
             for run in config.benchmark.runs
             for table in tables.comparison_tables(stored, comparison, run.name)
         ],
+        mixes=list(_mixes(config, comparison)),
+        traffic=list(traffic_cards(stored)),
         finalists=tables.finalists_table(stored),
         trials=tables.trials_table(stored, comparison),
         setup=facts.setup(stored),
@@ -66,20 +79,42 @@ def render_report(stored: StoredRun) -> str:
     )
 
 
+def _mixes(config: StudyConfig, comparison: Comparison) -> Iterator[tuple[str, list[tables.Table]]]:
+    """Yield for each measured mix which class gives way first, and a table for each class."""
+    for run in (each.name for each in config.benchmark.runs):
+        arms = [arm for arm in comparison.arms if arm.metrics(run)]
+        if arms and class_shares(config, run):
+            yield weak_spot_text(config, arms, run), list(class_tables(config, arms, run))
+
+
+def _latencies(config: StudyConfig, run: str) -> Iterator[tuple[str, figures.Latency, str | None]]:
+    """Yield the title, latency and class of each plot. A class gets those that it has limits on."""
+    groups: list[str | None] = [*class_shares(config, run)] or [None]
+    for group in groups:
+        limits = config.slo.of(group).limits if config.slo else {}
+        shown = limits.keys() if group and limits else {"ttft", "tpot", *limits}
+        for latency, title in _LATENCY_TITLES.items():
+            if latency in shown:
+                yield f"{group}: {title.lower()}" if group else title, latency, group
+
+
 def _plots(run: Run) -> dict[str, dict[str, Any]]:
     """Return the figures that have something to show, as JSON by section and title."""
     curves: dict[str, go.Figure] = {}
+    traffic: dict[str, go.Figure] = {}
     fronts = {"The objectives": figures.objective_front(run)}
     for name in (each.name for each in run.config.benchmark.runs):
         suffix = facts.run_suffix(run.config, name)
-        curves[f"Time to first token{suffix}"] = figures.load_curve(run, "ttft", name)
-        curves[f"Time per output token{suffix}"] = figures.load_curve(run, "tpot", name)
-        if run.config.slo and "e2e" in run.config.slo.limits:
-            curves[f"The whole request{suffix}"] = figures.load_curve(run, "e2e", name)
+        for title, latency, group in _latencies(run.config, name):
+            curves[title + suffix] = figures.load_curve(run, latency, name, group)
+            if group or latency != "e2e":
+                fronts[title + suffix] = figures.front(run, latency, name, group)
         curves[f"Goodput{suffix}"] = figures.load_curve(run, "goodput", name)
-        fronts[f"Time to first token{suffix}"] = figures.front(run, "ttft", name)
-        fronts[f"Time per output token{suffix}"] = figures.front(run, "tpot", name)
+        traffic[f"Prompt lengths{suffix}"] = traffic_figures.lengths(run, "prompt", name)
+        traffic[f"Answer lengths{suffix}"] = traffic_figures.lengths(run, "output", name)
+        traffic[f"Arrivals over time{suffix}"] = traffic_figures.rate_over_time(run, name)
     sections = {
+        "traffic": traffic,
         "curves": curves,
         "fronts": fronts,
         "search": {

@@ -10,11 +10,12 @@ from optiserve.config.study import StudyConfig
 from optiserve.records.run import RunStatus
 from optiserve.records.trial import Repeat, TrialResult
 from optiserve.records.verdict import WordedVerdict
+from optiserve.report.classes import class_shares
 from optiserve.report.notices import describe
 from optiserve.scoring.metrics import measured, met
 from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun
-from optiserve.store.tables import Row, metrics_row, repeat_rows, settings_row, trial_row
+from optiserve.store.tables import Row, class_row, metrics_row, repeat_rows, settings_row, trial_row
 
 if TYPE_CHECKING:
     import optuna
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _TRIAL_COLUMNS = ("trial", "round", "baseline", "state", "reason", "worker", "score")
 _REPEAT_COLUMNS = (*_TRIAL_COLUMNS, "run", "kind", "repeat")
+_CLASS_COLUMNS = ("trial", "round", "baseline", "run", "class", "share", "gives_way")
 _REQUEST_COLUMNS = ("trial", "round", "run", "kind", "repeat", "status", "ttft_ms", "tpot_ms")
 
 
@@ -60,6 +62,26 @@ class Run:
         return self._frame(map(self._trial_row, self.stored.reruns), _TRIAL_COLUMNS)
 
     @cached_property
+    def classes(self) -> "pd.DataFrame":
+        """A row for each class of a mix in each trial and rerun, with its figures and its SLO."""
+        rows = (
+            {
+                "trial": result.number,
+                "round": _or_nan(result.trial.round),
+                "baseline": result.trial.is_baseline,
+                "run": run,
+                "class": name,
+                "share": class_shares(self.config, run)[name],
+                "gives_way": result.gives_way.get(run) == name,
+                **class_row(own),
+            }
+            for result in (*self.stored.searched, *self.stored.reruns)
+            for run, metrics in result.metrics.items()
+            for name, own in metrics.classes.items()
+        )
+        return self._frame(rows, _CLASS_COLUMNS)
+
+    @cached_property
     def repeats(self) -> "pd.DataFrame":
         """A row for each repeat and load level. `kind` is `scored`, `warmup` or `probe`."""
         rows = (row for result, repeat in self._repeats() for row in repeat_rows(result, repeat))
@@ -93,9 +115,13 @@ class Run:
     def _trial_row(self, result: TrialResult) -> Row:
         labels = [objective.label for objective in self.config.objectives]
         row: Row = {**trial_row(result), "score": result.score}
-        for run, metrics in result.metrics.items():
+        for run in (each.name for each in self.config.benchmark.runs):
             prefix = f"{run}." if len(self.config.benchmark.runs) > 1 else ""
-            figures = {"capacity": result.capacity.get(run), **metrics_row(metrics)}
+            figures: Row = {}
+            if metrics := result.metrics.get(run):
+                figures = {"capacity": result.capacity.get(run), **metrics_row(metrics)}
+            if class_shares(self.config, run):
+                figures["gives_way"] = result.gives_way.get(run)
             row |= {prefix + name: value for name, value in figures.items()}
         row |= {f"objective.{a}": b for a, b in zip(labels, result.values, strict=False)}
         return row | {"started": result.started, "seconds": result.seconds, **settings_row(result)}
@@ -127,6 +153,8 @@ class Run:
                     "prompt_tokens": request.prompt_tokens,
                     "output_tokens": request.output_tokens,
                     "error": request.error,
+                    "class": request.group,
+                    "turn": request.turn,
                 }
 
     def _frame(self, rows: Iterable[Row], always: Sequence[str]) -> "pd.DataFrame":

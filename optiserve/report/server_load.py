@@ -7,6 +7,7 @@ from optiserve.config.dimension import is_number
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import Repeat
 from optiserve.report.comparison import Arm
+from optiserve.report.reuse import reuse_of
 from optiserve.store.stored import StoredRun
 
 _FULL_CACHE, _PREEMPTED_SHARE = 0.95, 0.01
@@ -86,12 +87,15 @@ def unreached_limits(stored: StoredRun, arm: Arm) -> dict[str, str]:
         unreached["max-num-seqs"] = f"at most {peak} requests ran at once, of the {allowed} allowed"
     elif allowed and streams and streams <= allowed:
         unreached["max-num-seqs"] = f"{streams} streams never need more than the {allowed} allowed"
-    if (cache := max(each.cache_peak for each in loads)) < _ROOMY_CACHE:
+    # The gauge counts running requests alone, and not the prefixes that are kept for later ones.
+    keeps_prefixes = any(reuse.needs_room for run in runs if (reuse := reuse_of(stored, run)))
+    if (cache := max(each.cache_peak for each in loads)) < _ROOMY_CACHE and not keeps_prefixes:
         for flag in ("gpu-memory-utilization", "kv-cache-memory-bytes"):
             unreached[flag] = f"the KV cache was never more than {cache:.0%} full"
     budget = {**stored.state.effective, **arm.settings}.get("max-num-batched-tokens")
-    if streams and is_number(budget) and not any(each.dataset for each in closed):
-        tokens = streams * max(each.prompt_tokens or 0 for each in closed)
+    lengths = [part.fixed_lengths for each in closed for part in each.parts]
+    if streams and is_number(budget) and all(lengths):
+        tokens = streams * max(prompt for prompt, _ in filter(None, lengths))
         if tokens < budget:
             whole = f"all streams' prompts together are {tokens:,} tokens"
             unreached["max-num-batched-tokens"] = f"{whole}, of the {budget:,} allowed in a step"

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from optiserve.config.dimension import is_number
+from optiserve.config.study import StudyConfig
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
+from optiserve.report.classes import class_shares
 from optiserve.report.comparison import Arm, Comparison, by_trial, mean
 from optiserve.report.effects import SMALLEST_EFFECT
 from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
 from optiserve.report.server_load import server_load
-from optiserve.report.wording import count, duration, number, setting
+from optiserve.report.wording import count, duration, number, setting, shortened
+from optiserve.scoring.classes import Attainment, attainments
 from optiserve.scoring.drift import drift
 from optiserve.scoring.figures import unit
 from optiserve.store.stored import StoredRun
@@ -45,7 +48,7 @@ class Table:
     """The index of the row to highlight."""
 
 
-def _latency(name: str, statistic: str) -> _Reading:
+def latency_reading(name: str, statistic: str) -> _Reading:
     return lambda metrics: getattr(getattr(metrics, name), statistic, None)
 
 
@@ -53,10 +56,10 @@ def _latency(name: str, statistic: str) -> _Reading:
 _READINGS: tuple[tuple[str, str, _Reading, bool], ...] = (
     ("Goodput", "req/s", lambda metrics: metrics.goodput, True),
     ("Output", "tok/s", lambda metrics: metrics.output_tokens_per_second, True),
-    ("TTFT median", "ms", _latency("ttft", "p50"), False),
-    ("TTFT p99", "ms", _latency("ttft", "p99"), False),
-    ("TPOT median", "ms", _latency("tpot", "p50"), False),
-    ("TPOT p99", "ms", _latency("tpot", "p99"), False),
+    ("TTFT median", "ms", latency_reading("ttft", "p50"), False),
+    ("TTFT p99", "ms", latency_reading("ttft", "p99"), False),
+    ("TPOT median", "ms", latency_reading("tpot", "p50"), False),
+    ("TPOT p99", "ms", latency_reading("tpot", "p99"), False),
 )
 
 
@@ -71,7 +74,7 @@ def comparison_tables(stored: StoredRun, comparison: Comparison, run: str) -> li
         values = [arm.mean(run, read) for arm in arms]
         # At unlike loads, a longer latency inside the SLO is the price of the gain and no loss.
         judged = more_is_better if more_is_better or not searched else None
-        cells = [Cell(label), Cell(units, "unit"), *map(_number, values)]
+        cells = [Cell(label), Cell(units, "unit"), *map(number_cell, values)]
         rows.append(cells + ([_change(values, judged)] if len(arms) == 2 else []))
     if stored.config.slo:
         shares = (arm.mean(run, lambda metrics: metrics.attainment) for arm in arms)
@@ -79,6 +82,7 @@ def comparison_tables(stored: StoredRun, comparison: Comparison, run: str) -> li
         rows.append([Cell("Inside the SLO"), Cell(), *cells, *[Cell()] * (len(arms) - 1)])
     headers = [Cell(), Cell(), *(Cell(arm.name, "number") for arm in arms)]
     suffix = run_suffix(stored.config, run)
+    together = ", all classes together" if class_shares(stored.config, run) else ""
     fewest = min(metrics.succeeded for arm in arms for metrics in arm.metrics(run))
     too_few = (
         f"A p99 from {count(fewest, 'request')} says little: it takes {_FEWEST_FOR_P99} to bound "
@@ -87,7 +91,7 @@ def comparison_tables(stored: StoredRun, comparison: Comparison, run: str) -> li
     client = Table(
         headers + [Cell("change", "number")] * (len(arms) - 1),
         rows,
-        title=f"As the client saw it{suffix}",
+        title=f"As the client saw it{suffix}{together}",
         note=_basis(comparison, arms, searched),
         warning=too_few if fewest < _FEWEST_FOR_P99 else "",
     )
@@ -112,15 +116,18 @@ def trials_table(stored: StoredRun, comparison: Comparison) -> Table:
     for run in runs:
         prefix = f"{run}: " if len(runs) > 1 else ""
         headers += [Cell(f"{prefix}{label} {units}", "number") for label, units, *_ in own]
+        headers += _class_headers(config, run, prefix)
     headers += [Cell("time", "number"), Cell("reason", "reason")]
 
     rows = []
     for result in stored.searched:
         values: Sequence[float | None] = result.values or [None for _ in config.objectives]
         cells = [Cell(str(result.number), "number", result.number), _state(result)]
-        cells += [*map(_number, values), *(_setting(stored, result, name) for name in tuned)]
-        for metrics in map(result.metrics.get, runs):
-            cells += [_number(read(metrics) if metrics else None) for _, _, read, _ in own]
+        cells += [*map(number_cell, values), *(_setting(stored, result, name) for name in tuned)]
+        for run in runs:
+            metrics = result.metrics.get(run)
+            cells += [number_cell(read(metrics) if metrics else None) for _, _, read, _ in own]
+            cells += _class_cells(config, result, run)
         cells += [Cell(duration(result.seconds), "number", result.seconds), _reason(result)]
         rows.append(cells)
     chosen = stored.searched.index(comparison.chosen.result) if comparison.chosen else None
@@ -150,6 +157,28 @@ def finalists_table(stored: StoredRun) -> Table | None:
         note=f"The last two columns are drift, marked past {limit:.0%}: the rounds' mean against "
         f"the search, and the most that one launch moved across its repeats.",
     )
+
+
+def attainment_cell(fared: Attainment) -> Cell:
+    return Cell(
+        f"{fared.share:.1%}", "number bad" if fared.shortfall > 0 else "number", fared.share
+    )
+
+
+def _class_headers(config: StudyConfig, run: str, prefix: str) -> list[Cell]:
+    if not (config.slo and (names := class_shares(config, run))):
+        return []
+    inside = [Cell(f"{prefix}{shortened(name)} inside SLO", "number") for name in names]
+    return [*inside, Cell(f"{prefix}gives way first")]
+
+
+def _class_cells(config: StudyConfig, result: TrialResult, run: str) -> list[Cell]:
+    if not (config.slo and (names := class_shares(config, run))):
+        return []
+    metrics = [result.metrics[run]] if run in result.metrics else []
+    fared = {each.group: each for each in attainments(metrics, config.slo)}
+    cells = [attainment_cell(fared[name]) if name in fared else Cell() for name in names]
+    return [*cells, Cell(shortened(result.gives_way.get(run, "")))]
 
 
 def _server_view(stored: StoredRun, arm: Arm, run: str) -> dict[tuple[str, str], str]:
@@ -187,7 +216,7 @@ def _basis(comparison: Comparison, shown: Sequence[Arm], searched: bool) -> str:
     return " ".join(sentences)
 
 
-def _number(value: float | None) -> Cell:
+def number_cell(value: float | None) -> Cell:
     return Cell("" if value is None else number(value), "number", value)
 
 
@@ -210,7 +239,7 @@ def _drift(change: float | None, limit: float) -> Cell:
 def _score(launch: TrialResult | None) -> Cell:
     if launch and launch.failure:
         return Cell(launch.failure.kind.label, "number bad")
-    return _number(launch.score if launch else None)
+    return number_cell(launch.score if launch else None)
 
 
 def _state(result: TrialResult) -> Cell:

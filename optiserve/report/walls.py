@@ -1,12 +1,10 @@
 """A configuration's bottleneck, or "wall": the cache's capacity, latency, compute or neither."""
 
-from collections import Counter
-
 from optiserve.gpus.catalogue import card_of, find_card
 from optiserve.plan.step_time import ridge_point
 from optiserve.records.failure import FailureKind
 from optiserve.records.machine import is_cpu_build
-from optiserve.records.metrics import Metrics
+from optiserve.report.classes import miss_text, weak_spot_of
 from optiserve.report.comparison import Arm
 from optiserve.report.facts import run_suffix
 from optiserve.report.finding import Finding, Wall
@@ -44,13 +42,14 @@ def find_wall(stored: StoredRun, arm: Arm, run: str) -> Finding | None:
             "Its server reported no counters.",
             "Leave disable-log-stats off, so that /metrics shows the cache and the queue.",
         )
-    ridge, missed = _ridge(stored, arm), _missed_limit(stored, arm, run)
+    ridge, spot = _ridge(stored, arm), weak_spot_of(stored.config, arm, run)
+    missed = spot.limit if spot and spot.gave_way else None
     # Queued streams lose throughput even inside the SLO; a rate is served anyway.
     streams = all(level.rate is None for r in arm.repeats(run) for level in r.levels)
     step = max(load.step_decodes / _NEAR_RIDGE, load.step_tokens / _PAST_RIDGE)
     wall: Wall
     if load.cache_binds:
-        wall, advice = "capacity", _cache_advice(stored, arm)
+        wall, advice = "capacity", cache_advice(stored, arm)
     elif ridge and step >= ridge:
         wall, advice = "compute", _COMPUTE_ADVICE
     elif missed or (streams and load.max_running_binds and load.waiting_mean >= _STANDING_QUEUE):
@@ -58,7 +57,13 @@ def find_wall(stored: StoredRun, arm: Arm, run: str) -> Finding | None:
     else:
         wall, advice = "neither", _headroom_advice(stored, arm)
     title = f"{who} is at {'' if wall == 'neither' else 'the '}{wall} wall{where}"
-    return Finding(wall, title, _evidence(load, ridge, missed), advice)
+    evidence = _evidence(load, ridge)
+    if missed and spot and spot.group and (slo := stored.config.slo):
+        evidence += f" The class {spot.group} gives way first, {miss_text(slo, spot)}."
+        advice += f" With replicas of its own, no other class could slow {spot.group}."
+    elif missed:
+        evidence += f" The limit that gives way is slo.{missed}."
+    return Finding(wall, title, evidence, advice)
 
 
 def _ridge(stored: StoredRun, arm: Arm) -> float | None:
@@ -73,27 +78,7 @@ def _ridge(stored: StoredRun, arm: Arm) -> float | None:
     return ridge_point(card) if card.catalogued else None
 
 
-def _missed_limit(stored: StoredRun, arm: Arm, run: str) -> str | None:
-    """Return the SLO limit that gives way first as the load rises, if any was seen to."""
-    if (slo := stored.config.slo) is None:
-        return None
-    misses: Counter[str] = Counter()
-    by_load: dict[tuple[float, ...], list[Metrics]] = {}
-    for repeat in (*arm.repeats(run), *arm.repeats(run, "probe")):
-        for level in repeat.levels:
-            by_load.setdefault((level.rate or 0, level.concurrency or 0), []).append(level.metrics)
-    for _, pooled in sorted(by_load.items()):
-        for metrics in pooled:
-            misses.update({name: n for name, n in metrics.misses.items() if name != "errors"})
-        if sum(each.met for each in pooled) < slo.attainment * sum(each.judged for each in pooled):
-            break
-    else:
-        if arm.capacity(run) is None:
-            return None
-    return misses.most_common(1)[0][0] if misses else None
-
-
-def _evidence(load: ServerLoad, ridge: float | None, missed: str | None) -> str:
+def _evidence(load: ServerLoad, ridge: float | None) -> str:
     preempted = count(load.preemptions, "preemption") if load.preemptions else "no preemption"
     ceiling = f", which is the max-num-seqs ceiling, with {load.waiting_mean:,.1f} waiting"
     step = f"A step held about {number(load.step_tokens)} tokens, prompts included"
@@ -106,12 +91,11 @@ def _evidence(load: ServerLoad, ridge: float | None, missed: str | None) -> str:
         if ridge
         else f"{step}; this hardware's ridge point is not known, so compute is not ruled out",
     ]
-    if missed:
-        sentences.append(f"The limit that gives way is slo.{missed}")
     return ". ".join(sentences) + "."
 
 
-def _cache_advice(stored: StoredRun, arm: Arm) -> str:
+def cache_advice(stored: StoredRun, arm: Arm) -> str:
+    """Return the ways to a larger KV cache that this arm has not yet taken."""
     settings = {**stored.state.effective, **arm.settings}
     fraction = settings.get("gpu-memory-utilization")
     ways = []

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from optiserve.records.candidate import FlagValue, as_text
 
+_LONGEST_LABEL = 18
+"""An axis or a column spares so many characters for a name."""
+
 
 def number(value: float | None) -> str:
     """Return three significant digits, with no exponent for a figure of ordinary size."""
@@ -34,3 +37,15 @@ def count(how_many: int, noun: str) -> str:
     """Return a number with its noun, as in `1 trial` and `2 launches`."""
     ending = "es" if noun.endswith("ch") else "s"
     return f"{how_many:,} {noun}{'' if how_many == 1 else ending}"
+
+
+def percent(share: float) -> str:
+    """Return a share in whole percent, or with a decimal if it is near 0 or 1."""
+    if 0 < share < 0.01:
+        return f"{100 * share:.1g}%"
+    return f"{share:.1%}" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def shortened(name: str) -> str:
+    """Return a user's name for something, cut to the length of a label."""
+    return name if len(name) <= _LONGEST_LABEL else f"{name[: _LONGEST_LABEL - 1]}…"

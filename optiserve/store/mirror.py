@@ -21,9 +21,16 @@ from optiserve.records.candidate import BASELINE, Candidate, FlagValue, Settings
 from optiserve.records.failure import FailureKind
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.store.database import create_study
+from optiserve.store.tables import Row, metrics_row
 
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
 _SAMPLER_STATE = "optiserve:sampler_state"
+_FIGURES = {
+    *("goodput", "attainment", "output_tokens_per_second"),
+    *("ttft_p50_ms", "ttft_p99_ms", "tpot_p50_ms", "tpot_p99_ms"),
+    *("target", "ttft_limit_ms", "tpot_limit_ms", "e2e_limit_ms"),
+}
+"""The columns of `results.csv` that a trial gets as attributes, for each class of a mix too."""
 
 
 class OptunaMirror:
@@ -182,16 +189,11 @@ def _attributes(result: TrialResult) -> dict[str, object]:
         "kv_cache_tokens": result.server and result.server.kv_cache_tokens,
         "baseline": result.trial.is_baseline or None,
     }
-    for run, metrics in result.metrics.items():
-        figures = {
-            "goodput": metrics.goodput,
-            "attainment": metrics.attainment,
-            "output_tokens_per_second": metrics.output_tokens_per_second,
-            "capacity": result.capacity.get(run),
-        }
-        for name, latency in (("ttft", metrics.ttft), ("tpot", metrics.tpot)):
-            if latency is not None:
-                figures |= {f"{name}_p50_ms": latency.p50, f"{name}_p99_ms": latency.p99}
-        prefix = f"{run}." if len(result.metrics) > 1 else ""
+    runs = dict.fromkeys([*result.metrics, *(repeat.run for repeat in result.repeats)])
+    for run in runs:
+        row = metrics_row(result.metrics[run]) if run in result.metrics else {}
+        figures: Row = {k: v for k, v in row.items() if k.rpartition(".")[2] in _FIGURES}
+        figures |= {"capacity": result.capacity.get(run), "gives_way": result.gives_way.get(run)}
+        prefix = f"{run}." if len(runs) > 1 else ""
         attributes |= {prefix + name: figure for name, figure in figures.items()}
     return {key: value for key, value in attributes.items() if value is not None and value != []}

@@ -14,6 +14,7 @@ from optiserve.records.run import RunState
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.store.files import DamagedFile, read_record
 from optiserve.store.layout import Layout
+from optiserve.store.tables import class_row
 
 RESULT_VERSION = 1
 """The version of this summary's fields, which is apart from that of the run's own records."""
@@ -90,4 +91,17 @@ def _entry(result: TrialResult, describe: Describe) -> dict[str, Any]:
         "started": result.started,
         "seconds": result.seconds,
         "warnings": [describe(warning) for warning in result.warnings],
+        **_mix(result),
     }
+
+
+def _mix(result: TrialResult) -> dict[str, Any]:
+    """Return the fields that only a launch that was sent a mix has, each by benchmark run."""
+    if not any(level.metrics.classes for repeat in result.repeats for level in repeat.levels):
+        return {}
+    classes = {
+        run: {name: class_row(own) for name, own in metrics.classes.items()}
+        for run, metrics in result.metrics.items()
+        if metrics.classes
+    }
+    return {"classes": classes, "gives_way": result.gives_way}

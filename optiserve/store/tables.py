@@ -38,6 +38,20 @@ def settings_row(result: TrialResult) -> Row:
 
 
 def metrics_row(metrics: Metrics) -> Row:
+    """Return the figures, and for a mix each class's own as `class.NAME.FIGURE`."""
+    row = _figures(metrics)
+    for name, own in metrics.classes.items():
+        row |= {f"class.{name}.{figure}": value for figure, value in class_row(own).items()}
+    return row
+
+
+def class_row(metrics: Metrics) -> Row:
+    """Return the figures of one class of a mix, with the SLO that it was judged by."""
+    limits: Row = {f"{name}_limit_ms": 1000 * limit for name, limit in metrics.limits.items()}
+    return _figures(metrics) | {"target": metrics.target} | limits
+
+
+def _figures(metrics: Metrics) -> Row:
     row: Row = {
         "goodput": metrics.goodput,
         "attainment": metrics.attainment,
@@ -77,6 +91,7 @@ def repeat_rows(result: TrialResult, repeat: Repeat) -> Iterator[Row]:
             "rate": level.rate,
             "score": result.scores[repeat.index] if scored else None,
             **metrics_row(level.metrics),
+            **({"gives_way": result.gives_way.get(repeat.run)} if level.metrics.classes else {}),
             **server,
             **settings_row(result),
         }

@@ -1,0 +1,86 @@
+"""Holds the prefix cache's hit rate against the reuse that the traffic has."""
+
+from collections.abc import Iterator
+
+from optiserve.records.measurement import ServerFacts
+from optiserve.report.comparison import Arm
+from optiserve.report.facts import run_suffix
+from optiserve.report.finding import Finding
+from optiserve.report.reuse import Reuse, reuse_of
+from optiserve.report.server_load import ServerLoad, representative_repeats, server_load
+from optiserve.report.walls import cache_advice
+from optiserve.store.stored import StoredRun
+
+_STRAY_HITS = 0.1
+"""A chat template and chance give a few hits even to prompts that share nothing."""
+_IN_WHOLE_BLOCKS = 0.75
+"""The block size is to blame if whole blocks hold less than this share of a shared prefix."""
+_KEPT = 0.7
+"""A cache evicts if it hits under this share of the reuse. A load's own reuse varies by less."""
+
+
+def prefix_cache(stored: StoredRun, arm: Arm) -> Iterator[Finding]:
+    """Yield a finding for each run whose hit rate is far from what its traffic allows."""
+    server = arm.launches[0].server
+    for run in stored.config.benchmark.runs:
+        reuse, load = reuse_of(stored, run), server_load(stored, arm, run.name)
+        if not (server and load and reuse):
+            continue
+        hits, where = load.hit_rate or 0.0, run_suffix(stored.config, run.name, " in ")
+        seen = f"{hits:.0%} of prompt tokens hit the cache{where} ({arm.name})"
+        evidence = f"{seen}; the workload shares {reuse.share:.0%}."
+        is_off = server.prefix_caching is False
+        is_off |= arm.settings.get("enable-prefix-caching") is False
+        # A preempted request finds its own blocks again, which is no fault of the benchmark.
+        if reuse.is_ceiling and hits > reuse.share + _STRAY_HITS and not load.preemptions:
+            yield Finding(
+                "prefix_cache",
+                "The prefix cache hit more often than the workload allows",
+                evidence,
+                "These figures flatter the server. Serve on loopback, so that the cache is reset "
+                "between repeats, and check that the prompts differ.",
+            )
+        elif hits < reuse.share / 2 and (fix := _remedy(reuse, server, is_off)):
+            yield Finding("prefix_cache", "The shared prefix is not being reused", evidence, fix)
+        elif not is_off and _evicts(reuse, load, server) and _could_fill(arm, run.name, reuse):
+            size = f" It holds {server.kv_cache_tokens:,} tokens." if server.kv_cache_tokens else ""
+            spread = arm.settings.get("data-parallel-size") not in (None, 1)
+            routing = "Send a session's turns to one replica, as each has its own cache. "
+            yield Finding(
+                "eviction",
+                f"The cache is too small for the reuse in this traffic{where}",
+                f"{seen}, where a cache of endless size would hit {reuse.share:.0%}.{size} "
+                "Evictions are normal, and every figure here includes their cost.",
+                (routing if spread else "") + cache_advice(stored, arm),
+            )
+
+
+def _remedy(reuse: Reuse, server: ServerFacts, is_off: bool) -> str | None:
+    """Return what mends a cache that misses most of the reuse, unless evictions explain it."""
+    if reuse.share <= _STRAY_HITS:
+        return None
+    if is_off:
+        return "Prefix caching is off: turn enable-prefix-caching on."
+    block = server.block_size or 1
+    if reuse.prefix // block * block < _IN_WHOLE_BLOCKS * reuse.prefix:
+        return f"Only whole blocks of {block} tokens are reused: try a smaller block-size."
+    if reuse.needs_room:
+        return None
+    return "The prefix is being evicted, or read again by each replica: enlarge the cache."
+
+
+def _evicts(reuse: Reuse, load: ServerLoad, server: ServerFacts) -> bool:
+    """Return whether more hits are missing than chance and each prompt's last block explain."""
+    possible = reuse.share - (server.block_size or 1) / reuse.prompt_tokens
+    hits = load.hit_rate or 0.0
+    return reuse.needs_room and hits < min(_KEPT * possible, possible - _STRAY_HITS)
+
+
+def _could_fill(arm: Arm, run: str, reuse: Reuse) -> bool:
+    """Return whether the cache was ever full, as a warm-up leaves it."""
+    server = arm.launches[0].server
+    if not (reuse.starts_cold and server and server.kv_cache_tokens):
+        return True
+    counters = (repeat.counters for repeat in representative_repeats(arm, run))
+    written = (each.prefix_queries - each.prefix_hits for each in counters if each)
+    return max(written) > server.kv_cache_tokens
