@@ -3,11 +3,19 @@
 # The command line passes through here before it can handle Ctrl-C, so nothing is imported yet.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from optiserve.api import load_config, load_run, run_study
+    from optiserve.api import describe_traffic, load_config, load_run, run_study
     from optiserve.records.errors import InputError, OptiserveError
     from optiserve.search.samplers.auto import AutoSampler
 
-__all__ = ["AutoSampler", "InputError", "OptiserveError", "load_config", "load_run", "run_study"]
+__all__ = [
+    "AutoSampler",
+    "InputError",
+    "OptiserveError",
+    "describe_traffic",
+    "load_config",
+    "load_run",
+    "run_study",
+]
 _HOMES = {
     "AutoSampler": "search.samplers.auto",
     "InputError": "records.errors",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from optiserve.config.study import StudyConfig
@@ -18,6 +18,16 @@ def load_config(path: str | os.PathLike[str]) -> StudyConfig:
     from optiserve.study import loading
 
     return loading.load_config(Path(path))
+
+
+def describe_traffic(source: str | os.PathLike[str], model: str | None = None) -> dict[str, Any]:
+    """Return what `optiserve traffic SOURCE --json` prints. Raises `InputError` as it would.
+
+    `source` is a trace, a dataset, a study file, or a vLLM's `/metrics` as a URL or a saved page.
+    """
+    from optiserve.commands.traffic import describe
+
+    return describe(os.fspath(source), model).figures()
 
 
 def run_study(

@@ -10,6 +10,7 @@ from optiserve.formats.registry import SOURCES
 from optiserve.records.errors import InputError
 
 _FROM_HELP = f"{SOURCES[0].upper()}{SOURCES[1:]}: a file, - or the line itself."
+_TRAFFIC_HELP = "Take the workload from a trace, a dataset, a vLLM's /metrics or another study."
 
 
 def init(
@@ -27,6 +28,7 @@ def init(
     prompt_tokens: Annotated[int | None, typer.Option(min=1, help="Of a typical request.")] = None,
     output_tokens: Annotated[int | None, typer.Option(min=1, help="Of a typical reply.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+    traffic: Annotated[str | None, typer.Option(metavar="SOURCE", help=_TRAFFIC_HELP)] = None,
 ) -> None:
     """Write a commented study for a model, or from another tool's file."""
     from optiserve.commands.init import InitOptions, starter_study
@@ -34,12 +36,15 @@ def init(
     from optiserve.formats.detect import import_source
 
     check_options(MAX_TOKENS, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
+    if model is None and source is None and traffic is not None:
+        raise InputError("--traffic gives a study its workload, but no model.\nAdd --model MODEL.")
     if model is None and source is None:
         raise InputError("There is nothing to start from.\nPass --model MODEL, or --from FILE.")
     file = None if file is None or str(file) == "-" else file.expanduser()
     if file is not None and file.exists() and not force:
         raise InputError(f"{file} exists.\nName another file, or pass --force to replace it.")
-    options = InitOptions(model, gpu, gpus, prompt_tokens, output_tokens)
+    folder = None if file is None else file.absolute().parent
+    options = InitOptions(model, gpu, gpus, prompt_tokens, output_tokens, traffic, folder)
     starter = starter_study(options, None if source is None else import_source(source))
     if file is None:
         # A study is UTF-8, whatever the terminal's encoding.

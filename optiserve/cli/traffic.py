@@ -1,5 +1,6 @@
 """`optiserve traffic`: what is in a trace, a dataset or a server's metrics?"""
 
+import json
 from typing import Annotated
 
 import typer
@@ -16,7 +17,11 @@ def traffic(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> None:
     """Describe real traffic, and print a `workload` that stands for it."""
-    from optiserve.cli.traffic_output import print_json
+    from optiserve.cli.traffic_output import print_text
     from optiserve.commands.traffic import describe
 
-    print_json(describe(source, model))
+    description = describe(source, model)
+    if as_json:
+        print(json.dumps(description.figures(), indent=2))
+    else:
+        print_text(description)

@@ -1,30 +1,94 @@
-"""How `optiserve traffic` prints a description."""
+"""How `optiserve traffic` prints a description for people."""
 
-import json
-from typing import Any
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
 
+import yaml
+
+from optiserve.cli import traffic_plots
+from optiserve.commands.traffic import LENGTH_FIGURES, Description, as_written, counts
+from optiserve.config.commented import commented_study
 from optiserve.records.traffic import Profile, Spread
+from optiserve.report.wording import duration, number, percent
+
+_WIDTHS = (24, 100)
+"""The narrowest and the widest that the text is made."""
+_INDENT = "  "
+_BURSTY, _EVEN = 1.2, 0.8
+"""Arrivals are called bursty or even beyond these coefficients of variation. Poisson's is 1."""
 
 
-def print_json(profile: Profile) -> None:
-    print(json.dumps(_figures(profile), indent=2))
+def print_text(description: Description) -> None:
+    width = min(max(shutil.get_terminal_size().columns, _WIDTHS[0]), _WIDTHS[1])
+    print("\n".join(_profile(description.name, description.profile, width)))
+    if description.workload is not None:
+        print(f"\n{_workload(description)}", end="")
 
 
-def _figures(profile: Profile) -> dict[str, Any]:
-    return {
-        "kind": profile.kind,
-        "requests": profile.requests,
-        "skipped": sum(profile.skipped.values()),
-        "reasons": profile.skipped,
-        "rate": profile.rate,
-        "arrival_cv": profile.arrival_cv,
-        "prefix_reuse": profile.prefix_reuse,
-        "sessions": profile.sessions,
-        "prompt_tokens": _lengths(profile.prompt_tokens),
-        "output_tokens": _lengths(profile.output_tokens),
-        "notes": profile.notes,
-    }
+def _profile(name: str, profile: Profile, width: int) -> Iterator[str]:
+    yield from _wrapped(f"{name}: {profile.kind}", width)
+    for fact in (*counts(profile), *_facts(profile), *profile.notes):
+        yield from _wrapped(fact, width, _INDENT)
+    ramp = traffic_plots.BLOCKS if _can_show(traffic_plots.BLOCKS) else traffic_plots.ASCII
+    room = width - len(_INDENT)
+    if len(profile.timeline) > 1:
+        rates = f"from {number(min(profile.timeline))} to {number(max(profile.timeline))}"
+        yield from ("", *_wrapped(f"Requests a second over time, {rates}", width))
+        yield _INDENT + traffic_plots.sparkline(profile.timeline, room, ramp)
+    for title, spread in (("Prompt", profile.prompt_tokens), ("Output", profile.output_tokens)):
+        if spread is not None:
+            yield from ("", *_wrapped(f"{title} tokens: {_lengths(spread)}", width))
+            if len(spread.histogram) > 1:
+                yield from (
+                    _INDENT + row for row in traffic_plots.bars(spread.histogram, room, ramp)
+                )
+    for group, part in profile.classes.items():
+        yield from ("", *_profile(group, part, width))
 
 
-def _lengths(spread: Spread | None) -> dict[str, float | None] | None:
-    return spread and {key: getattr(spread, key) for key in ("mean", "p50", "p95", "p99", "max")}
+def _facts(profile: Profile) -> Iterator[str]:
+    if profile.turns and profile.turns > 1:
+        sessions = f"{profile.sessions:,}, of " if profile.sessions else ""
+        yield f"Sessions: {sessions}{number(profile.turns)} turns on average."
+    if profile.prefix_reuse:
+        yield f"Prefix reuse: {percent(profile.prefix_reuse)} of the prompt tokens."
+    if profile.rate is not None:
+        over = f", over {duration(profile.seconds)}" if profile.seconds else ""
+        yield f"Rate: {number(profile.rate)} requests a second{over}."
+    if (variation := profile.arrival_cv) is not None:
+        manner = "bursty" if variation > _BURSTY else "even" if variation < _EVEN else "random"
+        yield f"Arrivals: {manner}. The gaps' CV is {variation:.2f}, where Poisson's is 1."
+
+
+def _lengths(spread: Spread) -> str:
+    if spread.max == spread.mean:
+        return f"always {spread.mean:,.0f}"
+    figures = {key: getattr(spread, key) for key in LENGTH_FIGURES}
+    return ", ".join(f"{key} {value:,.0f}" for key, value in figures.items() if value is not None)
+
+
+def _workload(description: Description) -> str:
+    """Return YAML to paste. It is never wrapped, and escapes what the terminal cannot show."""
+    data = {"workload": as_written(description.workload or {})}
+    heading = "To tune for this traffic, paste these lines into a study, or use `init --traffic`."
+    text = commented_study(data, {"workload": heading, **description.comments}, []).lstrip("\n")
+    return text if _can_show(text) else f"# {heading}\n{yaml.safe_dump(data, sort_keys=False)}"
+
+
+def _wrapped(text: str, width: int, indent: str = "") -> list[str]:
+    """Wrap text that may come from a file or a server, without its control characters."""
+    printable = "".join(char if char.isprintable() else " " for char in text)
+    return textwrap.wrap(
+        printable,
+        width,
+        initial_indent=indent,
+        subsequent_indent=indent + _INDENT,
+        break_on_hyphens=False,
+    )
+
+
+def _can_show(text: str) -> bool:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding) == text

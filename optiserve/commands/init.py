@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from optiserve.commands.traffic import as_written, counts, describe
 from optiserve.config.commented import commented_study
 from optiserve.config.defaults import AUTO_TRIALS
 from optiserve.config.document import read_document
 from optiserve.config.draft import existing
+from optiserve.config.limits import MAX_TOKENS
 from optiserve.engines.vllm.installed import InstalledVllm, find_vllm
 from optiserve.flags.help import FlagHelp
 from optiserve.flags.parallelism import gpus_needed
@@ -56,6 +58,9 @@ class InitOptions:
     gpus: int | None = None
     prompt_tokens: int | None = None
     output_tokens: int | None = None
+    traffic: str | None = None
+    folder: Path | None = None
+    """Where the study will lie, which its relative paths count from. With None, it has none."""
 
 
 @dataclass(frozen=True)
@@ -80,13 +85,15 @@ def starter_study(options: InitOptions, imported: Imported | None = None) -> Sta
     if imported is None or options.gpu is not None:
         heading += _plan(data, options, comments, remarks)
     else:
-        _add_traffic(data, options, server.get("max-model-len"), on_cpu=False)
+        _add_traffic(data, options, comments, remarks, server.get("max-model-len"), on_cpu=False)
     if not data.get("tune") and not data.get("tune_env"):
         data["tune"] = "auto"
+    if options.traffic is not None:
+        data["workload"] = as_written(data["workload"], options.folder)
     try:
         document = read_document(commented_study(data, {}, []), "the study", os.environ)
         document.lines.clear()
-        config_from_document(document, name="study", base=Path.cwd())
+        config_from_document(document, name="study", base=options.folder or Path.cwd())
     except InputError as error:
         remarks += [f"Edit before running: {line}" for line in str(error).splitlines()]
     usage = "Check it with `optiserve validate FILE`, and run it with `optiserve study FILE`."
@@ -94,20 +101,56 @@ def starter_study(options: InitOptions, imported: Imported | None = None) -> Sta
     return StarterStudy(commented_study(data, comments, top), remarks)
 
 
-def _add_traffic(data: dict[str, Any], options: InitOptions, context: object, on_cpu: bool) -> None:
+def _add_traffic(
+    data: dict[str, Any],
+    options: InitOptions,
+    comments: dict[str, str],
+    remarks: list[str],
+    context: object,
+    on_cpu: bool,
+) -> None:
     """Add a workload and an SLO to begin with, unless the source had its own benchmark."""
-    if "benchmark" in data:
+    longest = context if isinstance(context, int) and context > 0 else MAX_TOKENS
+    if options.traffic is not None:
+        workload = _described(data, options, comments, remarks, longest)
+    elif "benchmark" in data:
         return
-    prompt, output = _CPU_TOKENS if on_cpu else _GPU_TOKENS
-    if isinstance(context, int) and 0 < context < prompt + output:
-        prompt, output = max(1, context // 2), max(1, context // 4)
-    sizes = {
-        "prompt_tokens": options.prompt_tokens or prompt,
-        "output_tokens": options.output_tokens or output,
-    }
-    load = _CPU_LOAD if on_cpu else {"load": "capacity"}
-    data["workload"] = {**sizes, **load, **data.get("workload", {})}
-    data["slo"] = _CPU_SLO if on_cpu else _GPU_SLO
+    else:
+        prompt, output = _CPU_TOKENS if on_cpu else _GPU_TOKENS
+        if longest < prompt + output:
+            prompt, output = max(1, longest // 2), max(1, longest // 4)
+        workload = {
+            "prompt_tokens": options.prompt_tokens or prompt,
+            "output_tokens": options.output_tokens or output,
+        }
+    if "load" not in workload:
+        workload = workload | (_CPU_LOAD if on_cpu else {"load": "capacity"})
+    data["workload"] = {**workload, **data.get("workload", {})}
+    data.setdefault("slo", _CPU_SLO if on_cpu else _GPU_SLO)
+
+
+def _described(
+    data: dict[str, Any],
+    options: InitOptions,
+    comments: dict[str, str],
+    remarks: list[str],
+    context: int,
+) -> dict[str, Any]:
+    """Return the workload of `--traffic`, and say what was read and what was left out."""
+    found = describe(options.traffic or "", data["server"].get("model"), context)
+    if found.workload is None:
+        raise InputError(f"{found.name}: it has several workloads.\nCopy its `benchmark` instead.")
+    if options.prompt_tokens or (options.output_tokens and "dataset" not in found.workload):
+        option = "--prompt-tokens" if options.prompt_tokens else "--output-tokens"
+        raise InputError(f"{option} contradicts --traffic, which has those lengths.\nRemove it.")
+    if data.get("benchmark", {}).pop("runs", None):
+        remarks.append("Not carried over: its benchmark runs, which --traffic replaces.")
+    remarks += [*counts(found.profile), *found.profile.notes]
+    comments["workload"] = f"The traffic to tune for, from {found.name} ({found.profile.kind})."
+    if options.output_tokens:
+        return found.workload | {"output_tokens": options.output_tokens}
+    comments |= found.comments
+    return found.workload
 
 
 def _plan(
@@ -130,14 +173,14 @@ def _plan(
         planner = Planner(read_model(str(server.get("model")), server), hardware, version)
     except UnknownModel as error:
         remarks.append(" ".join(str(error).splitlines()))
-        _add_traffic(data, options, server.get("max-model-len"), on_cpu)
+        _add_traffic(data, options, comments, remarks, server.get("max-model-len"), on_cpu)
         return ""
     remarks += planner.shape.notes
     help = installed.help if installed else None
     available = options.gpus or hardware.count
     for each in _suggestions(planner, server, available or _LARGEST_NODE, help):
         server[each.flag], comments[f"server.{each.flag}"] = each.value, each.reason
-    _add_traffic(data, options, planner.args(server).max_model_len, on_cpu)
+    _add_traffic(data, options, comments, remarks, planner.args(server).max_model_len, on_cpu)
     if not hardware.known:
         remarks.append("No GPU was found here. With --gpu NAME, the space is proposed at once.")
         return ""
