@@ -10,7 +10,7 @@ from optiserve.records.errors import InputError
 from optiserve.traffic.datasets import names
 from optiserve.traffic.datasets.conversation import Unusable, conversation_of
 from optiserve.traffic.datasets.limits import MAX_ROW, over_limit
-from optiserve.traffic.datasets.messages import is_message
+from optiserve.traffic.datasets.messages import role_of
 
 _BETWEEN = re.compile(r"(?:[\s,:\x00\x1a\ufeff]+|(?://|#|```)[^\n]*|/\*.*?\*/)*+", re.DOTALL)
 """What may stand around the rows: punctuation, comments and a Markdown fence."""
@@ -19,7 +19,10 @@ _LONGEST_WORD = 16
 """An error so near the end of what has been read may only mean that a value was cut there."""
 _ITEMS_SEEN = 20
 """A list is one of rows if there is a prompt among so many of its first items."""
-_TOO_LARGE = object()
+_IN_PIECES = object()
+"""Stands for a value that cannot be decoded at once."""
+_WRAPPER_KEYS = {"data", "instruction", *names.PLURAL, *names.SYSTEM}
+"""An object with no other prompt than these may be a wrapper, and no row."""
 
 
 class JsonRows:
@@ -34,8 +37,15 @@ class JsonRows:
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         is_first = True
         while self._peek():
-            line, value = self._line, self._value()
-            if value is _TOO_LARGE:
+            line = self._line
+            try:
+                value = self._value()
+            except InputError:
+                if self._peek() != "[":
+                    raise
+                # Piece by piece, an array may have a last comma and comments.
+                value = _IN_PIECES
+            if value is _IN_PIECES:
                 rows = self._inside()
             elif isinstance(value, list) and not _is_chat(value):
                 rows = iter(value)
@@ -60,11 +70,11 @@ class JsonRows:
             if not mark:
                 raise self._broken(self._at, "The file ends too early")
             value = self._value()
-            if value is _TOO_LARGE and opening == "[":
+            if value is _IN_PIECES and opening == "[":
                 raise over_limit(f"{self._path}:{self._line}", MAX_ROW, "characters in a row")
-            if value is _TOO_LARGE:
+            if value is _IN_PIECES:
                 yield from self._inside()
-            elif opening == "[" or (isinstance(value, dict) and _is_row(value)):
+            elif opening == "[" or (isinstance(value, dict) and _columns(value)):
                 yield value
             elif isinstance(value, list) and _has_rows(value):
                 yield from value
@@ -96,12 +106,12 @@ class JsonRows:
         except json.JSONDecodeError as error:
             is_cut = error.pos + _LONGEST_WORD > len(self._text) or "Unterminated" in error.msg
             if is_cut and not self._is_whole:
-                return _TOO_LARGE
+                return _IN_PIECES
             raise self._broken(error.pos, error.msg.removesuffix(" at")) from None
         except (RecursionError, ValueError):
             raise self._broken(self._at, "Too deep a nesting or too long a number") from None
         if end - self._at > MAX_ROW:
-            return _TOO_LARGE
+            return _IN_PIECES
         self._go_to(end)
         return value
 
@@ -113,62 +123,61 @@ class JsonRows:
 
 
 def _is_chat(items: list[Any]) -> bool:
-    return bool(items) and all(map(is_message, items)) and not _thread_is_named(items[0])
+    """Return whether these are the messages of one conversation."""
+    is_said = bool(items) and all(map(role_of, items))
+    return is_said and names.first(names.filled(items[0]), names.THREAD) is None
 
 
-def _thread_is_named(message: dict[str, Any]) -> bool:
-    return names.first(names.filled(message), names.THREAD) is not None
-
-
-def _is_row(value: Any) -> bool:
+def _columns(value: Any) -> set[str]:
+    """Return the columns that a row's prompt comes from, or none if it is no row."""
     try:
-        conversation_of(value)
+        return set(conversation_of(value).columns)
     except Unusable:
-        return False
-    return True
+        return set()
 
 
 def _has_rows(items: list[Any]) -> bool:
-    return any(isinstance(each, dict | list) and _is_row(each) for each in items[:_ITEMS_SEEN])
+    return any(isinstance(each, dict | list) and _columns(each) for each in items[:_ITEMS_SEEN])
 
 
 def _unwrapped(value: Any) -> list[Any] | None:
     """Return the rows that a file's only object holds, or None if it is a row itself."""
     if not isinstance(value, dict):
         return None
-    parts = {
-        name: list(part.values()) if isinstance(part, dict) else part
-        for name, part in value.items()
-        if part and isinstance(part, dict | list)
-    }
-    is_row = _is_row(value)
-    if is_row and any(names.plain(k) in names.CHAT and _is_talk(v) for k, v in parts.items()):
+    if rows := _from_columns(value):
+        return rows
+    columns = _columns(value)
+    if columns - _WRAPPER_KEYS:
         return None
-    texts = {name: part for name, part in parts.items() if isinstance(part[0], str | None)}
-    has_prompts = any(names.plain(name) in (*names.PROMPT, *names.PLURAL) for name in texts)
-    is_even = len(parts) == len(value) and len(set(map(len, parts.values()))) == 1
-    is_nested = any(isinstance(value[name], dict) and _is_row(value[name]) for name in texts)
-    if has_prompts and is_even and not is_nested:
-        # A list or an index for each column, as pandas and `datasets` write them.
-        return [dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True)]
-    lists = [part for name, part in parts.items() if _has_rows(part) and not _is_chat(part)]
-    plural = [part for name, part in texts.items() if names.plain(name) in (*names.PLURAL, "data")]
-    if rows := [row for part in lists or plural for row in part]:
+    lists = {name: part for name, part in value.items() if isinstance(part, list)}
+    of_rows = [part for part in lists.values() if _has_rows(part)]
+    of_texts = [
+        part for name, part in lists.items() if names.plain(name) in ("data", *names.PLURAL)
+    ]
+    if rows := [row for part in of_rows or of_texts for row in part]:
         shared = (*names.SYSTEM, *names.LENGTH, "instruction")
         outer = {name: each for name, each in value.items() if names.plain(name) in shared}
         rows = [{"prompt": row} if isinstance(row, str) else row for row in rows]
         return [outer | row if isinstance(row, dict) else row for row in rows]
-    if is_row:
+    inner = list(value.values())
+    if columns:
         return None
-    if len(value) == 1 and parts and not _is_row(inner := next(iter(value.values()))):
-        return _unwrapped(inner) if isinstance(inner, dict) else inner
-    return list(value.values()) if _has_rows(list(value.values())) else None
+    return next(filter(None, map(_unwrapped, inner)), inner if _has_rows(inner) else None)
 
 
-def _is_talk(items: list[Any]) -> bool:
-    """Return whether a list under a conversation's name is one, and not a list of them."""
-    return not any(
-        isinstance(each, list)
-        or (isinstance(each, dict) and names.filled(each).keys() & names.CHAT)
-        for each in items[:_ITEMS_SEEN]
-    )
+def _from_columns(value: dict[str, Any]) -> list[Any] | None:
+    """Return the rows of a list or an index for each column, as `datasets` and pandas write."""
+    parts = {
+        name: list(part.values()) if isinstance(part, dict) else part
+        for name, part in value.items()
+        if part and (isinstance(part, list) or (isinstance(part, dict) and min(part).isdigit()))
+    }
+    if len(parts) < len(value) or len(set(map(len, parts.values()))) != 1:
+        return None
+    prompts = [
+        part
+        for name, part in parts.items()
+        if names.plain(name) in names.PROMPT - set(names.CHAT) and isinstance(part[0], str)
+    ]
+    rows = zip(*parts.values(), strict=True)
+    return [dict(zip(parts, row, strict=True)) for row in rows] if prompts else None

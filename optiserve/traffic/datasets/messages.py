@@ -1,7 +1,9 @@
 """A recorded conversation as messages, from the forms of OpenAI, ShareGPT and others."""
 
 import ast
+import contextlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +13,7 @@ from optiserve.traffic.datasets.names import ROLES, filled, first, plain
 
 _MEDIA = ("image", "audio", "video", "file", "inlinedata")
 """The words by which a part of a message is known not to be text."""
+_NESTED = re.compile(r"\s*[\[{]\s*[\[{\"']")
 
 
 def text_of(value: Any) -> str:
@@ -22,7 +25,7 @@ def text_of(value: Any) -> str:
     if not isinstance(value, dict):
         return "" if value is None else str(value)
     fields = filled(value)
-    if (inner := first(fields, names.SPEECH)) is not None:
+    if (inner := first(fields, (*names.SPEECH, "choices"))) is not None:
         return text_of(inner)
     return "" if _is_media(fields) else json.dumps(value, ensure_ascii=False, default=str)
 
@@ -40,27 +43,26 @@ def _is_media(fields: dict[str, Any]) -> bool:
     return any(word in kind for word in _MEDIA)
 
 
-def is_message(value: Any) -> bool:
-    """Return whether this is what one speaker of a known role said."""
-    if not isinstance(value, dict):
-        return False
-    fields = filled(value)
-    speaker = first(fields, names.SPEAKER)
-    return (
-        isinstance(speaker, str)
-        and plain(speaker) in ROLES
-        and any(plain(name) in names.SPEECH for name in value)
-    )
+def role_of(value: Any) -> str | None:
+    """Return the role of a message, or None if this is not what one known speaker said."""
+    if not isinstance(value, dict) or set(map(plain, value)).isdisjoint(names.SPEAKER):
+        return None
+    is_said = any(plain(name) in names.SPEECH for name in value)
+    return ROLES.get(plain(str(first(filled(value), names.SPEAKER)))) if is_said else None
+
+
+def parsed(value: Any) -> Any:
+    """Return the list or object in a table's cell, written as JSON or by Python, or the cell."""
+    if isinstance(value, str) and _NESTED.match(value):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
+                return parse(value.strip())
+    return value
 
 
 def listed(value: Any) -> list[Any]:
     """Return a conversation's items, also from a cell's text or from a list for each key."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return list(parse(value.strip()))
-            except (ValueError, SyntaxError, TypeError, MemoryError):
-                continue
+    value = parsed(value)
     if isinstance(value, dict) and all(isinstance(each, list) for each in value.values()):
         return [dict(zip(value, each, strict=True)) for each in zip(*value.values(), strict=False)]
     return value if isinstance(value, list) else []
@@ -82,13 +84,13 @@ def messages_in(items: list[Any], only_questions: bool = False) -> list[Message]
 def _said(items: list[Any], only_questions: bool) -> Iterator[tuple[str, str]]:
     for index, item in enumerate(items):
         fields = filled(item) if isinstance(item, dict) else {}
-        if isinstance(item, list):
+        if isinstance(item, list) and not any(isinstance(each, dict) for each in item):
             yield from _said(item, False)
         elif (speaker := first(fields, names.SPEAKER)) is not None:
             name = speaker.get("role") if isinstance(speaker, dict) else speaker
             parts = [first(fields, names.SPEECH), first(fields, ("toolcalls", "functioncall"))]
             yield plain(str(name)), text_of(parts)
-        elif question := first(fields, (*names.ASKING, "instruction", "input")):
+        elif question := first(fields, (*names.ASKING, "instruction", "input", "human", "user")):
             yield "system", text_of(first(fields, names.SYSTEM))
             yield "user", text_of(question)
             yield "assistant", text_of(first(fields, names.ANSWER))
@@ -99,11 +101,18 @@ def _said(items: list[Any], only_questions: bool) -> Iterator[tuple[str, str]]:
 
 
 def joined(messages: list[Message]) -> list[Message]:
-    """Join the messages that one role sent in a row, as many chat templates demand."""
+    """Return at most one system message, and then the user and the assistant in turn.
+
+    Many chat templates take nothing else, so an opening greeting joins the system message.
+    """
     kept: list[Message] = []
     for role, content in messages:
+        if role != "user" and (not kept or kept[-1].role == "system"):
+            role = "system"
+        elif role == "system":
+            role = "user"
         content = content if content.strip() else ""
-        if not content and (role != "assistant" or not kept):
+        if not content and role != "assistant":
             continue
         if kept and kept[-1].role == role:
             content = "\n".join(filter(None, (kept.pop().content, content)))

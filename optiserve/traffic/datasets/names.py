@@ -13,14 +13,16 @@ def _names(text: str) -> tuple[str, ...]:
 
 CHAT = _names("messages conversations conversation chat dialog dialogue turns contents")
 ASKING = _names(
-    "prompt prompttext userprompt usermessage userinput userquery user human question questiontext "
-    "query problem problemstatement inputtext"
+    "prompt prompttext userprompt usermessage userinput userquery question questiontext query "
+    "problem problemstatement inputtext"
 )
 """Each of these holds what is asked, so only the first that a row has is read."""
 BEFORE = _names("instruction context contexts passage passages article document documents")
-AFTER = _names("input inputs choices options")
+AFTER = _names("input inputs")
 """These stand before and after what is asked, in one prompt."""
-VAGUE = _names("text content message request body sentence utterance instructions")
+CHOICES = _names("choices options")
+"""These follow a `question`. Beside a `prompt`, they are an API's answers or settings."""
+VAGUE = _names("text content message request body sentence utterance instructions human user")
 PLURAL = _names("prompts questions queries texts")
 """These two are the prompt only where no other column is."""
 SYSTEM = _names("systemprompt system systemmessage systeminstruction instructions prefix")
@@ -32,20 +34,21 @@ LENGTH = _names(
 )
 REQUEST = _names("body request params payload")
 """These hold one request to an API, with whatever was said before it."""
-NESTING = (*REQUEST, *_names("row data input inputs parameters generationconfig"))
+NESTING = (*REQUEST, *_names("row data input inputs parameters generationconfig usage"))
 SPEAKER = _names("role from speaker author sender")
 SPEECH = _names("content value text parts message utterance")
+MEDIA = _names("image images audio audios video videos")
 THREAD = _names("conversationid sessionid chatid threadid dialogueid dialogid messagetreeid")
 
-PROMPT = frozenset((*CHAT, *ASKING, *BEFORE, "input", "inputs", *VAGUE))
+PROMPT = frozenset((*CHAT, *ASKING, *BEFORE, *AFTER, *VAGUE))
 KNOWN = PROMPT | {*PLURAL, *SYSTEM, *ANSWER, *LENGTH, *SPEAKER, *THREAD, "id"}
 ROLES = {
     name: role
     for role, names in {
         "system": "system developer",
-        "user": "user human prompter customer",
+        # Chat templates refuse a tool's result whose call is not in their own form.
+        "user": "user human prompter customer tool function observation ipython functionresponse",
         "assistant": "assistant gpt chatgpt model bot ai bing bard agent functioncall toolcall",
-        "tool": "tool function observation ipython functionresponse toolresponse",
     }.items()
     for name in names.split()
 }

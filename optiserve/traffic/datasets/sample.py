@@ -19,7 +19,7 @@ from optiserve.traffic.datasets.conversation import (
 )
 from optiserve.traffic.datasets.hub import hub_rows, is_on_hub
 from optiserve.traffic.datasets.limits import SAMPLE_CHARACTERS, SAMPLE_ROWS
-from optiserve.traffic.datasets.messages import is_message
+from optiserve.traffic.datasets.messages import role_of
 
 _MOST_BROKEN = 0.5
 """A dataset is refused if more than this share of its rows cannot be read."""
@@ -40,6 +40,10 @@ class Row:
     @property
     def characters(self) -> int:
         return sum(len(each.content) for each in self.conversation.messages)
+
+    @property
+    def has_lost_characters(self) -> bool:
+        return any("\ufffd" in each.content for each in self.conversation.messages)
 
 
 class Sample:
@@ -84,8 +88,9 @@ class Sample:
             conversation = conversation_of(row)
         except Unusable as unusable:
             if (reason := str(unusable)) not in self.skipped:
-                has_names = reason == NO_PROMPT and isinstance(row, dict) and row
-                found = f", which has {names.shown(list(row))}" if has_names else ""
+                is_named = reason == NO_PROMPT and isinstance(row, dict)
+                given = [name for name in row if row[name]] if is_named else []
+                found = f", which has only {names.shown(given)}" if given else ""
                 self.first_skipped[reason] = place + found
             self.skipped[reason] += 1
             return
@@ -143,27 +148,25 @@ def _gathered(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     A conversation ends where its id changes. Without ids, it ends before a system message, and
     between two messages of a user.
     """
-    start, talk, last_thread, last_role = "", list[Any](), None, ""
+    talk: list[Any] = []
+    start, last_thread, last_role = "", None, None
     for place, row in rows:
-        is_said = is_message(row)
-        if is_said:
-            fields = names.filled(row)
-            thread = names.first(fields, names.THREAD)
-            role = names.ROLES[names.plain(names.first(fields, names.SPEAKER))]
-            is_new = role == "system" or role == last_role == "user"
-            is_said_next = thread == last_thread and (thread is not None or not is_new)
-            last_thread, last_role = thread, role
-        if talk and not (is_said and is_said_next and len(talk) < 2 * MAX_TURNS):
-            yield start, talk if len(talk) > 1 or _is_answer(talk[0]) else talk[0]
+        role = role_of(row)
+        thread = names.first(names.filled(row), names.THREAD) if role else None
+        is_new = thread is None and (role == "system" or role == last_role == "user")
+        if talk and (not role or is_new or thread != last_thread or len(talk) > 2 * MAX_TURNS):
+            yield start, _as_row(talk)
             talk = []
-        if is_said:
+        if role:
             start = start if talk else place
             talk.append(row)
         else:
             yield place, row
+        last_thread, last_role = thread, role
     if talk:
-        yield start, talk if len(talk) > 1 or _is_answer(talk[0]) else talk[0]
+        yield start, _as_row(talk)
 
 
-def _is_answer(row: dict[str, Any]) -> bool:
-    return names.ROLES[names.plain(names.first(names.filled(row), names.SPEAKER))] != "user"
+def _as_row(talk: list[Any]) -> Any:
+    """Return a user's lone message as it is, so that its other columns are read too."""
+    return talk[0] if len(talk) == 1 and role_of(talk[0]) == "user" else talk

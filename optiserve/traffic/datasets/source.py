@@ -22,8 +22,8 @@ from optiserve.traffic.statistics import spread_of
 REPEATED = "repeat another row's prompt"
 _MOST_LEFT_OUT = 0.9
 """A dataset is refused if more than this share of its rows does not fit the context."""
-_ADDED_TO_A_PROMPT, _ADDED_TO_A_MESSAGE = 32, 6
-"""The tokens of the context that are kept free for a chat template and for a lap's tag."""
+_ADDED_TO_A_PROMPT, _ADDED_TO_A_MESSAGE = 8, 6
+"""The tokens of the context that are kept free for a lap's tag, and for a chat template's marks."""
 _ESTIMATE_MARGIN = 1.25
 """Without a tokenizer, a prompt must fit the context even if it is this much longer."""
 
@@ -164,23 +164,21 @@ class DatasetSource:
                 f"{self._model} has no tokenizer.json here" if self._model else "no model is named"
             )
             yield f"The lengths are estimated at {BYTES_PER_TOKEN} bytes a token, as {why}."
+        if requests.prompt_tokens:
+            yield "The prompts keep their own lengths, whatever `prompt_tokens` says."
         if cut:
-            yield f"Later turns that would pass the context are left out: {cut:,}."
+            yield f"Later turns that are left out, as they would pass the context: {cut:,}."
         if sample.shortened:
-            kept = "turn" if self._most_turns == 1 else f"{self._most_turns:,} turns"
-            yield f"Conversations of which only the first {kept} is sent: {sample.shortened:,}."
+            kept = "turn is" if self._most_turns == 1 else f"{self._most_turns:,} turns are"
+            yield f"Conversations of which only the first {kept} sent: {sample.shortened:,}."
         if not self._has_lengths:
             yield "The rows do not say how long the answers are, so `output_tokens` must."
         elif self._unknown and not requests.output_tokens:
             yield f"Requests with no answer length, which take another's: {self._unknown:,}."
         if media := sum(row.conversation.has_media for row in sample.rows):
             yield f"Rows whose images, sounds or files are not sent: {round(scale * media):,}."
-        if lost := [row.place for row in sample.rows if _has_lost_characters(row.conversation[0])]:
+        if lost := [row.place for row in sample.rows if row.has_lost_characters]:
             yield f"Some characters could not be decoded, as in {_earliest(lost)}."
-
-
-def _has_lost_characters(messages: tuple[tuple[str, str], ...]) -> bool:
-    return any("\N{REPLACEMENT CHARACTER}" in content for _, content in messages)
 
 
 def _earliest(places: list[str]) -> str:
