@@ -19,12 +19,14 @@ from optiserve.report.export import launch_command
 from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
 from optiserve.report.tables import latency_reading
-from optiserve.report.wording import number, shortened
+from optiserve.report.wording import number
 from optiserve.scoring.classes import attainments
 from optiserve.store.stored import StoredRun
 
 _MOST_ROWS, _PIPED_WIDTH = 12, 160
 """The trials that the search's table shows, and its width where there is no terminal."""
+_NAME_WIDTH = 20
+"""A longer name of a class takes several lines."""
 _OUTCOME_STYLES = {"better": "bold green", "no_result": "bold red"}
 
 
@@ -129,14 +131,14 @@ def _class_table(config: StudyConfig, arms: Sequence[Arm], run: str) -> Table:
     """Return each class's figures in these arms, and under them its SLO."""
     slos = {name: config.slo and config.slo.of(name) for name in class_shares(config, run)}
     table = _empty_table()
-    table.add_column("class", overflow="fold")
+    table.add_column("class", overflow="fold", max_width=_NAME_WIDTH)
     latencies = [f"{name}\nms" for name in LATENCY_NAMES.values()]
     inside = ["inside\nSLO"] if config.slo else []
     for header in ["trial", "goodput\nreq/s", "", *latencies, *inside]:
         table.add_column(header, justify="right", no_wrap=True)
     for name, slo in slos.items():
         for arm in arms:
-            label = Text(shortened(name) if arm is arms[0] else "")
+            label = Text(name if arm is arms[0] else "")
             own = of_class(arm.metrics(run), name)
             table.add_row(label, _short_name(arm.result), *(_class_cells(own, slo) if own else []))
         if slo:

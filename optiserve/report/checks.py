@@ -116,9 +116,10 @@ def delayed_loads(stored: StoredRun) -> Iterator[Finding]:
     if delayed := [each for each in failures if each and each.kind is FailureKind.CLIENT_DELAYED]:
         yield Finding(
             "client",
-            f"The load generator delayed {count(len(delayed), 'launch')}",
-            f"Such a load is not scored, and says nothing of the settings. {delayed[0].message}",
-            delayed[0].remedy or "Give the client what it needs, and run the study with --new.",
+            f"The client delayed the load of {count(len(delayed), 'launch')}",
+            "A delayed load says nothing of the settings, so it has no score. "
+            f"In the first, {delayed[0].message}",
+            "Give the client what it needs, and run the study again with --new.",
         )
 
 

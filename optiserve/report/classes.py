@@ -8,6 +8,7 @@ from optiserve.config.study import StudyConfig
 from optiserve.records.metrics import Metrics
 from optiserve.report.comparison import Arm
 from optiserve.report.facts import run_suffix, workload_of
+from optiserve.report.wording import listing
 from optiserve.scoring.weak_spot import WeakSpot, weak_spot
 
 LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "E2E"}
@@ -41,7 +42,7 @@ def weak_spot_text(config: StudyConfig, arms: Sequence[Arm], run: str) -> str:
     """Say for each arm which class gives way first. With no SLO there is nothing to say."""
     if config.slo is None:
         return ""
-    sentences = []
+    by_finding: dict[str, list[str]] = {}
     for arm in arms:
         spot = weak_spot_of(config, arm, run)
         if spot is None:
@@ -53,8 +54,9 @@ def weak_spot_text(config: StudyConfig, arms: Sequence[Arm], run: str) -> str:
                 f"every class attains, and {spot.group} comes nearest to giving way, "
                 + miss_text(config.slo, spot)
             )
-        sentences.append(f"In {arm.phrase}{run_suffix(config, run, ' under ')}, {finding}.")
-    return " ".join(sentences)
+        by_finding.setdefault(finding, []).append(arm.phrase)
+    where = run_suffix(config, run, " under ")
+    return " ".join(f"In {listing(who)}{where}, {what}." for what, who in by_finding.items())
 
 
 def miss_text(slo: Slo, spot: WeakSpot) -> str:

@@ -10,7 +10,7 @@ from optiserve.report.comparison import Arm, Comparison, mean
 from optiserve.report.effects import setting_effects
 from optiserve.report.facts import run_suffix, workload_of
 from optiserve.report.finding import Effect
-from optiserve.report.wording import number, setting, shortened
+from optiserve.report.wording import number, setting
 from optiserve.store.stored import StoredRun
 
 
@@ -110,7 +110,7 @@ def _traffic_tiles(stored: StoredRun, arm: Arm, run: str) -> Iterator[Tile]:
         )
     if config.slo and (spot := weak_spot_of(config, arm, run)) and spot.group and spot.gave_way:
         detail = miss_text(config.slo, spot)
-        yield Tile(f"Gives way first{suffix}", shortened(spot.group), "", detail)
+        yield Tile(f"Gives way first{suffix}", spot.group, "", detail)
 
 
 def _figures(stored: StoredRun, arm: Arm, run: str) -> Iterator[tuple[str, float, str]]:

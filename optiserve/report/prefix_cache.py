@@ -7,7 +7,7 @@ from optiserve.report.comparison import Arm
 from optiserve.report.facts import run_suffix
 from optiserve.report.finding import Finding
 from optiserve.report.reuse import Reuse, reuse_of
-from optiserve.report.server_load import ServerLoad, representative_repeats, server_load
+from optiserve.report.server_load import ServerLoad, server_load
 from optiserve.report.walls import cache_advice
 from optiserve.store.stored import StoredRun
 
@@ -15,8 +15,9 @@ _STRAY_HITS = 0.1
 """A chat template and chance give a few hits even to prompts that share nothing."""
 _IN_WHOLE_BLOCKS = 0.75
 """The block size is to blame if whole blocks hold less than this share of a shared prefix."""
-_KEPT = 0.7
-"""A cache evicts if it hits under this share of the reuse. A load's own reuse varies by less."""
+_LEAST_LOST, _MORE_READ = 0.05, 1.25
+"""Evictions matter once they lower the hit rate by the first figure, which a load's own reuse
+seldom does by chance, and multiply the prompt tokens that are read by the second."""
 
 
 def prefix_cache(stored: StoredRun, arm: Arm) -> Iterator[Finding]:
@@ -42,7 +43,7 @@ def prefix_cache(stored: StoredRun, arm: Arm) -> Iterator[Finding]:
             )
         elif hits < reuse.share / 2 and (fix := _remedy(reuse, server, is_off)):
             yield Finding("prefix_cache", "The shared prefix is not being reused", evidence, fix)
-        elif not is_off and _evicts(reuse, load, server) and _could_fill(arm, run.name, reuse):
+        elif not is_off and _evicts(reuse, load, server):
             size = f" It holds {server.kv_cache_tokens:,} tokens." if server.kv_cache_tokens else ""
             spread = arm.settings.get("data-parallel-size") not in (None, 1)
             routing = "Send a session's turns to one replica, as each has its own cache. "
@@ -50,7 +51,7 @@ def prefix_cache(stored: StoredRun, arm: Arm) -> Iterator[Finding]:
                 "eviction",
                 f"The cache is too small for the reuse in this traffic{where}",
                 f"{seen}, where a cache of endless size would hit {reuse.share:.0%}.{size} "
-                "Evictions are normal, and every figure here includes their cost.",
+                "What it evicts is read again, and every figure here includes that cost.",
                 (routing if spread else "") + cache_advice(stored, arm),
             )
 
@@ -73,14 +74,5 @@ def _evicts(reuse: Reuse, load: ServerLoad, server: ServerFacts) -> bool:
     """Return whether more hits are missing than chance and each prompt's last block explain."""
     possible = reuse.share - (server.block_size or 1) / reuse.prompt_tokens
     hits = load.hit_rate or 0.0
-    return reuse.needs_room and hits < min(_KEPT * possible, possible - _STRAY_HITS)
-
-
-def _could_fill(arm: Arm, run: str, reuse: Reuse) -> bool:
-    """Return whether the cache was ever full, as a warm-up leaves it."""
-    server = arm.launches[0].server
-    if not (reuse.starts_cold and server and server.kv_cache_tokens):
-        return True
-    counters = (repeat.counters for repeat in representative_repeats(arm, run))
-    written = (each.prefix_queries - each.prefix_hits for each in counters if each)
-    return max(written) > server.kv_cache_tokens
+    is_short = hits < possible - _LEAST_LOST and 1 - hits > _MORE_READ * (1 - possible)
+    return is_short and reuse.needs_room and not reuse.starts_cold

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from optiserve.config.benchmark import BenchmarkRun
+from optiserve.config.workload import Requests
 from optiserve.report.traffic import has_sessions, sources
 from optiserve.store.stored import StoredRun
 
@@ -43,8 +44,13 @@ def reuse_of(stored: StoredRun, run: BenchmarkRun) -> Reuse | None:
     return Reuse(
         whole.prefix_reuse or 0.0,
         whole.prompt_tokens.mean,
-        prefix=0 if varies else workload.shared_prefix_tokens,
-        is_ceiling=not varies and not any(part.dataset for part in workload.parts),
+        prefix=0 if varies else max(part.shared_prefix_tokens for part in workload.parts),
+        is_ceiling=not varies and all(map(_has_steady_reuse, workload.parts)),
         needs_room=varies or several,
         starts_cold=talks and workload.concurrency is not None,
     )
+
+
+def _has_steady_reuse(part: Requests) -> bool:
+    """A shared prefix is a greater part of a load that happens to draw short prompts."""
+    return not part.dataset and bool(part.fixed_lengths or not part.shared_prefix_tokens)

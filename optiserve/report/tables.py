@@ -14,7 +14,7 @@ from optiserve.report.effects import SMALLEST_EFFECT
 from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
 from optiserve.report.server_load import server_load
-from optiserve.report.wording import count, duration, number, setting, shortened
+from optiserve.report.wording import count, duration, number, setting
 from optiserve.scoring.classes import Attainment, attainments
 from optiserve.scoring.drift import drift
 from optiserve.scoring.figures import unit
@@ -168,7 +168,7 @@ def attainment_cell(fared: Attainment) -> Cell:
 def _class_headers(config: StudyConfig, run: str, prefix: str) -> list[Cell]:
     if not (config.slo and (names := class_shares(config, run))):
         return []
-    inside = [Cell(f"{prefix}{shortened(name)} inside SLO", "number") for name in names]
+    inside = [Cell(f"{prefix}{name} inside SLO", "number") for name in names]
     return [*inside, Cell(f"{prefix}gives way first")]
 
 
@@ -178,7 +178,7 @@ def _class_cells(config: StudyConfig, result: TrialResult, run: str) -> list[Cel
     metrics = [result.metrics[run]] if run in result.metrics else []
     fared = {each.group: each for each in attainments(metrics, config.slo)}
     cells = [attainment_cell(fared[name]) if name in fared else Cell() for name in names]
-    return [*cells, Cell(shortened(result.gives_way.get(run, "")))]
+    return [*cells, Cell(result.gives_way.get(run, ""))]
 
 
 def _server_view(stored: StoredRun, arm: Arm, run: str) -> dict[tuple[str, str], str]:

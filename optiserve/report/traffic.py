@@ -52,7 +52,7 @@ def traffic_cards(stored: StoredRun) -> Iterator[TrafficCard]:
                 share = percent(run.workload.shares[name])
                 title = f"{name}: {profile.kind}, {share} of the requests"
             facts = [*_origin(part, profile), *_lengths(part, profile), *_sharing(part, profile)]
-            facts += _timing(profile, paced=run.workload.concurrency is None)
+            facts += _timing(part, profile, paced=run.workload.concurrency is None)
             title += run_suffix(stored.config, run.name, ", in ")
             yield TrafficCard(title, facts, profile.notes)
 
@@ -62,12 +62,13 @@ def _origin(part: Requests, profile: Profile) -> Iterator[tuple[str, str]]:
         yield "from", path
     if profile.requests is not None:
         yield "used", count(profile.requests, "request")
-        reasons = [f"{rows:,} that {reason}" for reason, rows in profile.skipped.items()]
+        reasons = [f"{rows:,} {reason}" for reason, rows in profile.skipped.items()]
         yield "rows skipped", "; ".join(reasons) or "none"
 
 
 def _lengths(part: Requests, profile: Profile) -> Iterator[tuple[str, str]]:
-    for label, spread in (("prompts", profile.prompt_tokens), ("answers", profile.output_tokens)):
+    prompts = "prompts with history" if has_sessions(profile) and not part.trace else "prompts"
+    for label, spread in ((prompts, profile.prompt_tokens), ("answers", profile.output_tokens)):
         if spread is None:
             continue
         if is_one_length(spread):
@@ -78,7 +79,7 @@ def _lengths(part: Requests, profile: Profile) -> Iterator[tuple[str, str]]:
         if spread.max is not None and (part.trace or part.dataset):
             figures["longest"] = spread.max
         shown = (f"{name}\N{NO-BREAK SPACE}{value:,.0f}" for name, value in figures.items())
-        yield f"{label}, tokens", ", ".join(shown)
+        yield label, f"{', '.join(shown)} tokens"
 
 
 def _sharing(part: Requests, profile: Profile) -> Iterator[tuple[str, str]]:
@@ -95,7 +96,7 @@ def _sharing(part: Requests, profile: Profile) -> Iterator[tuple[str, str]]:
         yield "prefix reuse", f"{reuse} of the prompt tokens would hit a cache of endless size"
 
 
-def _timing(profile: Profile, paced: bool) -> Iterator[tuple[str, str]]:
+def _timing(part: Requests, profile: Profile, paced: bool) -> Iterator[tuple[str, str]]:
     if profile.rate:
         over = f" over {duration(profile.seconds)}" if profile.seconds else ""
         yield "recorded rate", f"{number(profile.rate)} req/s{over}"
@@ -105,7 +106,10 @@ def _timing(profile: Profile, paced: bool) -> Iterator[tuple[str, str]]:
         else:
             kind = f"{'burstier' if cv > 1 else 'steadier'} than Poisson"
         gaps = "" if cv == 1 else f": the gaps deviate by {cv:.2f} times their mean"
-        yield "arrivals", kind + gaps
+        yield (
+            "session starts" if has_sessions(profile) and not part.trace else "arrivals",
+            kind + gaps,
+        )
 
 
 def _pause(pause: float | Distribution) -> str:

@@ -11,13 +11,15 @@ from optiserve.records.traffic import Spread
 from optiserve.report.plotting import MUTED, OTHER, PURPLE, benchmark_name, empty_figure, escape
 from optiserve.report.run import Run
 from optiserve.report.traffic import is_one_length, sources
-from optiserve.report.wording import percent, shortened
+from optiserve.report.wording import percent
 
 _COLOURS = (OTHER, PURPLE, MUTED, "#c9a227", "#d6699e")
 _ROW_HEIGHT = 0.85
 """The tallest bar of a class fills so much of the class's row."""
 _THINNEST = 0.01
 """No bar takes less than this share of the axis, so that a fixed length stays in sight."""
+_LONGEST_LABEL = 18
+"""An axis or a legend spares so many characters for the name of a class."""
 _TIME_UNITS = (("days", 86_400), ("hours", 3_600), ("minutes", 60), ("seconds", 1))
 
 
@@ -47,13 +49,13 @@ def lengths(
             base=-row,
             hovertext=[f"{_between(low, high)} tokens: {percent(s)}" for low, high, s in bins],
             hoverinfo="text",
-            name=escape(name or which),
+            name=_label(name),
             marker={"color": colour, "line": {"color": "rgba(128, 128, 128, 0.4)", "width": 0.5}},
         )
     if None in spreads:
         figure.update_yaxes(tickformat=".0%")
     else:
-        labels = [escape(shortened(name or "")) for name in spreads]
+        labels = [_label(name) for name in spreads]
         figure.update_yaxes(tickvals=[-row for row in range(len(labels))], ticktext=labels)
     if len(ticks := _ticks(least, most)) < 2:
         ticks = [least, most]
@@ -79,12 +81,17 @@ def rate_over_time(run: Run, benchmark: str | None = None) -> go.Figure:
             x=[(index + 0.5) * step for index in range(len(rates))],
             y=rates,
             width=step,
-            name=escape(shortened(name or "trace")),
+            name=_label(name),
             hovertemplate="%{y:.3~g} req/s<extra></extra>",
             marker={"color": colour, "opacity": 1 if len(traces) == 1 else 0.6},
         )
     is_mix = None not in traces
     return figure.update_layout(barmode="overlay", showlegend=is_mix, margin_t=36 if is_mix else 10)
+
+
+def _label(name: str | None) -> str:
+    name = name or "all requests"
+    return escape(name if len(name) <= _LONGEST_LABEL else f"{name[: _LONGEST_LABEL - 1]}…")
 
 
 def _between(low: float, high: float) -> str:

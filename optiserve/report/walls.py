@@ -60,7 +60,7 @@ def find_wall(stored: StoredRun, arm: Arm, run: str) -> Finding | None:
     evidence = _evidence(load, ridge)
     if missed and spot and spot.group and (slo := stored.config.slo):
         evidence += f" The class {spot.group} gives way first, {miss_text(slo, spot)}."
-        advice += f" With replicas of its own, no other class could slow {spot.group}."
+        advice += " Or give that class replicas of its own, where no other can slow it."
     elif missed:
         evidence += f" The limit that gives way is slo.{missed}."
     return Finding(wall, title, evidence, advice)

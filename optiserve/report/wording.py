@@ -5,9 +5,6 @@ from collections.abc import Sequence
 
 from optiserve.records.candidate import FlagValue, as_text
 
-_LONGEST_LABEL = 18
-"""An axis or a column spares so many characters for a name."""
-
 
 def number(value: float | None) -> str:
     """Return three significant digits, with no exponent for a figure of ordinary size."""
@@ -44,8 +41,3 @@ def percent(share: float) -> str:
     if 0 < share < 0.01:
         return f"{100 * share:.1g}%"
     return f"{share:.1%}" if 0.99 < share < 1 else f"{share:.0%}"
-
-
-def shortened(name: str) -> str:
-    """Return a user's name for something, cut to the length of a label."""
-    return name if len(name) <= _LONGEST_LABEL else f"{name[: _LONGEST_LABEL - 1]}…"

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.notices import TrialWarning
 from optiserve.report.diagnosis import diagnose
 from tests.report.runs import quick_run, rewrite
@@ -157,3 +158,14 @@ def test_a_client_that_could_not_keep_up(copied):
     finding = by_kind(rewrite(copied, strained))["client"]
     assert finding.evidence.startswith("In 1 of ")
     assert finding.next_step == "Give it more."
+
+
+def test_a_load_that_the_client_delayed(copied):
+    failure = Failure(FailureKind.CLIENT_DELAYED, "the client sent 9 of 96 requests late.")
+
+    def delayed(result):
+        return replace(result, failure=failure, values=[]) if result.number == 1 else result
+
+    finding = by_kind(rewrite(copied, delayed))["client"]
+    assert finding.title == "The client delayed the load of 1 launch"
+    assert finding.evidence.endswith("the client sent 9 of 96 requests late.")

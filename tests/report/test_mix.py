@@ -1,12 +1,15 @@
 """A mix, in which each class is judged and shown by its own SLO."""
 
 import csv
+import io
 import json
 from dataclasses import replace
 
 import pytest
+from rich.console import Console
 
 import optiserve
+from optiserve.cli.progress import PlainProgress
 from optiserve.cli.summary import print_summary
 from optiserve.report import figures, traffic_figures
 from optiserve.report.diagnosis import diagnose
@@ -56,7 +59,7 @@ def test_the_page_shows_each_class_beside_its_own_slo(mixed, page):
 
 def test_the_class_with_the_tight_limit_gives_way_first(mixed, page, tmp_path):
     words = f"class {CHAT} gives way first, on its TTFT limit of 300 ms."
-    assert f"In the baseline, the {words}" in words_of(page, "classes")
+    assert f"In the baseline and trial 1, the {words}" in words_of(page, "classes")
     assert f"Gives way first simulated {CHAT} on its TTFT limit" in words_of(page, "capacity")
     assert words in diagnose(mixed)[0].evidence
 
@@ -126,6 +129,15 @@ def test_the_files_and_frames_agree_on_each_class(mixed):
         run.optuna_study.trials[0].user_attrs["gives_way"],
         run.trials.gives_way[0],
     } == {CHAT}
+
+
+def test_progress_gives_each_class_its_own_share(mixed):
+    console = Console(file=io.StringIO())
+    repeat = mixed.baseline.repeats[-1]
+    progress = PlainProgress(mixed.config.with_value("logging.level", "DEBUG"), console)
+    progress.measured("a", mixed.baseline.trial, repeat)
+    for name, own in repeat.levels[0].metrics.classes.items():
+        assert f"{own.attainment:.0%} of {name}" in console.file.getvalue()
 
 
 def test_a_study_with_no_mix_gains_no_column(finished):

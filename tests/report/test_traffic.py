@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from optiserve.report import traffic_figures
 from optiserve.report.diagnosis import diagnose
 from optiserve.report.html import render_report
 from optiserve.store.stored import read_run
-from tests.report.runs import quick_run, text_of, words_of
+from tests.report.runs import quick_run, rewrite, text_of, words_of
 
 NO_LENGTHS = {"prompt_tokens": None, "output_tokens": None}
 SMALL_CACHE = {"num-gpu-blocks-override": 1024, "max-model-len": 4096}
@@ -40,7 +41,7 @@ def test_a_trace_is_pictured_after_its_file_is_gone(tmp_path):
     stored = read_run(folder)
     page = render_report(stored)
     text = words_of(page, "traffic")
-    for words in (f"from {trace}", "used 1,000 requests", "rows skipped 1 that", "always 8 tokens"):
+    for words in (f"from {trace}", "used 1,000 requests", "rows skipped 1 ", "always 8 tokens"):
         assert words in text
     assert "the trace <b>log.csv, at 2 times its rate" in words_of(page)
     assert "<b>log" not in page
@@ -69,9 +70,10 @@ def test_sessions_are_described_and_a_roomy_cache_raises_no_alarm(tmp_path):
 
 
 def test_streams_that_have_only_begun_their_sessions_raise_no_alarm(tmp_path):
-    stored = quick_run(tmp_path, workload={"turns": 30, "requests": 64}, tune=None)
+    workload = {"turns": 30, "requests": 8, "load": {"concurrency": 1}}
+    stored = quick_run(tmp_path, workload=workload, tune=None)
     hits = stored.baseline.repeats[0].counters.prefix_hit_rate
-    assert hits < 0.5 * stored.state.traffic["workload"].prefix_reuse
+    assert hits < stored.state.traffic["workload"].prefix_reuse - 0.1
     assert not kinds(stored).keys() & {"prefix_cache", "eviction"}
 
 
@@ -82,8 +84,18 @@ def test_a_cache_that_evicts_is_too_small_and_not_idle(tmp_path):
     assert "raise or remove its fixed size" in found["eviction"].next_step
     assert not found.keys() & {"prefix_cache", "unreached_limit"}
 
-    found = kinds(quick_run(tmp_path, workload=GROUPS, tune=tune))
-    assert not found.keys() & {"prefix_cache", "eviction"}
+
+def test_a_few_points_lost_from_a_high_reuse_are_noticed(tmp_path):
+    """Going from 93% to 80% of hits nearly triples the prompt tokens that are read."""
+
+    def with_fewer_hits(result):
+        hits = {"prefix_hits": 80, "prefix_queries": 100}
+        repeats = [replace(r, counters=replace(r.counters, **hits)) for r in result.repeats]
+        return replace(result, repeats=repeats)
+
+    stored = quick_run(tmp_path, workload=GROUPS, tune=None)
+    assert not kinds(stored).keys() & {"prefix_cache", "eviction"}
+    assert "80% of prompt tokens" in kinds(rewrite(stored, with_fewer_hits))["eviction"].evidence
 
 
 def test_conversations_with_caching_off_are_told_to_turn_it_on(tmp_path):
@@ -101,6 +113,6 @@ def test_a_dataset_is_pictured_with_its_skipped_rows(tmp_path):
         tmp_path, workload={"prompt_tokens": None, "dataset": str(dataset)}, tune=None
     )
     text = text_of(stored, "traffic")
-    for words in ("used 100 requests", "rows skipped 1 that", "Prompt lengths"):
+    for words in ("used 100 requests", "rows skipped 1 ", "Prompt lengths"):
         assert words in text
-    assert "arrivals" not in text, "streams set the pace"
+    assert "Poisson" not in text, "streams set the pace"
