@@ -15,6 +15,8 @@ from optiserve.report.wording import duration, number, percent
 
 _WIDTHS = (24, 100)
 """The narrowest and the widest that the text is made."""
+_RULE = 60
+"""The length of the line that parts one class from the next."""
 _INDENT = "  "
 _BURSTY, _EVEN = 1.2, 0.8
 """Arrivals are called bursty or even beyond these coefficients of variation. Poisson's is 1."""
@@ -45,7 +47,7 @@ def _profile(name: str, profile: Profile, width: int) -> Iterator[str]:
                     _INDENT + row for row in traffic_plots.bars(spread.histogram, room, ramp)
                 )
     for group, part in profile.classes.items():
-        yield from ("", *_profile(group, part, width))
+        yield from ("", "-" * min(width, _RULE), *_profile(group, part, width))
 
 
 def _facts(profile: Profile) -> Iterator[str]:

@@ -126,7 +126,8 @@ def _add_traffic(
     if "load" not in workload:
         workload = workload | (_CPU_LOAD if on_cpu else {"load": "capacity"})
     data["workload"] = {**workload, **data.get("workload", {})}
-    data.setdefault("slo", _CPU_SLO if on_cpu else _GPU_SLO)
+    if not all("slo" in each for each in workload.get("mix", [{}])):
+        data["slo"] = _CPU_SLO if on_cpu else _GPU_SLO
 
 
 def _described(

@@ -14,10 +14,12 @@ from optiserve.config.settings import HUB_ID
 from optiserve.config.workload import Requests
 from optiserve.plan.model import read_model
 from optiserve.plan.shape import UnknownModel
-from optiserve.records.candidate import Settings
 from optiserve.records.errors import InputError
 from optiserve.records.traffic import Profile, Spread
 from optiserve.report.wording import count
+from optiserve.study.loading import load_config
+from optiserve.study.traffic import study_traffic
+from optiserve.traffic.datasets.source import DatasetSource
 from optiserve.traffic.metrics_page import MetricsPage, saved_page
 from optiserve.traffic.metrics_url import fetch_metrics, is_url
 from optiserve.traffic.traces.source import TraceSource, is_trace
@@ -101,9 +103,9 @@ def _may_be_on_hub(source: str) -> bool:
     return bool(name and HUB_ID.fullmatch(source)) and not is_file_name and not Path(owner).exists()
 
 
-def _context_of(model: str, settings: Settings | None = None) -> int | None:
+def _context_of(model: str) -> int | None:
     try:
-        return read_model(model, settings).default_context
+        return read_model(model).default_context
     except UnknownModel:
         return None
 
@@ -114,44 +116,39 @@ def _of_metrics(name: str, page: MetricsPage) -> Description:
         "workload.prompt_tokens": "Fitted to the server's buckets, with the same means.",
         "workload.shared_prefix_tokens": " ".join(caveats),
     }
-    workload = requests.model_dump(mode="json", exclude_defaults=True)
-    return Description(name, page.profile, workload, comments)
+    return Description(name, page.profile, _as_data(requests), comments)
 
 
 def _of_dataset(name: str, dataset: str, context: int | None, model: str | None) -> Description:
-    from optiserve.traffic.datasets.source import DatasetSource
-
     profile = DatasetSource(Requests(dataset=dataset), context, model).profile
     if profile.output_tokens is not None:
         return Description(name, profile, {"dataset": dataset})
     workload = {"dataset": dataset, "output_tokens": _GUESSED_OUTPUT_TOKENS}
-    comment = "The dataset has no answers, so this is a guess: put in your own."
+    comment = "The answers' length is a guess: put in your own."
     return Description(name, profile, workload, {"workload.output_tokens": comment})
 
 
 def _of_study(file: str, model: str | None) -> Description:
-    from optiserve.study.loading import load_config
-    from optiserve.traffic.workload import Traffic
-
     config = load_config(file)
-    workloads = {run.name: run.workload for run in config.benchmark.runs if run.workload}
+    found = study_traffic(config.model_copy(update={"model": model or config.model}))
+    profiles = {name: traffic.profile for name, traffic in found.items()}
+    workloads = [run.workload for run in config.benchmark.runs if run.workload]
     if not workloads:
         raise InputError(
             f"{file}: it has no `workload`, only a load generator's own options.\n"
             "Name its dataset or trace instead."
         )
-    model = model or config.model
-    context = config.server.get("max-model-len")
-    if not isinstance(context, int) or context <= 0:
-        context = _context_of(model, config.server)
-    profiles = {}
-    for name, workload in workloads.items():
-        profiles[name] = Traffic(workload, context, model).profile
-    if len(profiles) > 1:
+    if len(workloads) > 1:
         return Description(file, Profile("benchmark runs", None, None, classes=profiles), None)
-    return Description(
-        file, profiles[name], workload.model_dump(mode="json", exclude_defaults=True)
-    )
+    (profile,) = profiles.values()
+    return Description(file, profile, _as_data(workloads[0]))
+
+
+def _as_data(requests: Requests) -> dict[str, Any]:
+    data = requests.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
+    if "mix" in data:
+        data["mix"] = [{"name": None, "share": None} | each for each in data["mix"]]
+    return data
 
 
 def _figures(profile: Profile) -> dict[str, Any]:
