@@ -16,8 +16,9 @@ Counts = NDArray[np.int32]
 Keys = NDArray[np.uint64]
 
 _DECIMAL = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-_SPACING = "[\\s'\N{RIGHT SINGLE QUOTATION MARK}\\x00]"
-_NO_ID = pa.array(["", "-", "-1", "null", "none", "nan", "na", "n/a"])
+_SPACING = "[\\s'\N{RIGHT SINGLE QUOTATION MARK}\N{REPLACEMENT CHARACTER}\\x00]"
+"""What may group digits. An older spreadsheet's no-break space arrives as an unreadable one."""
+_BLANKS = pa.array(["", "-", "-1", "null", "none", "nan", "na", "n/a"])
 
 
 def as_text(cells: pa.Array) -> pa.Array:
@@ -100,6 +101,11 @@ class Numbers:
         return mark
 
 
+def are_blank(cells: pa.Array) -> NDArray[np.bool_]:
+    """Return which cells are null, empty, or a word for nothing."""
+    return np.asarray(pc.is_in(pc.utf8_lower(as_text(cells).fill_null("")), _BLANKS), dtype=bool)
+
+
 def keys(cells: pa.Array) -> Keys:
     """Return a hash of each id, which is 0 where there is none."""
     encoded = as_text(cells).fill_null("").dictionary_encode()
@@ -107,8 +113,7 @@ def keys(cells: pa.Array) -> Keys:
     if pc.any(pc.ends_with(distinct, ".0")).as_py():
         distinct = pc.replace_substring_regex(distinct, r"^(-?\d+)\.0$", r"\1")
     hashed = hash_array(distinct.to_numpy(zero_copy_only=False), categorize=False)
-    is_missing = np.asarray(pc.is_in(pc.utf8_lower(distinct), _NO_ID))
-    return np.where(is_missing, np.uint64(0), hashed)[np.asarray(encoded.indices)]
+    return np.where(are_blank(distinct), np.uint64(0), hashed)[np.asarray(encoded.indices)]
 
 
 def id_lists(cells: pa.Array) -> tuple[Keys, Integers]:

@@ -27,6 +27,8 @@ class Role(Enum):
     BLOCK_SIZE = auto()
     SCOPE = auto()
     """Rows share blocks only within one scope."""
+    REQUESTS = auto()
+    """How many requests a row of a usage report sums up."""
 
 
 Columns = dict[Role, Name]
@@ -86,11 +88,11 @@ _NAMES = {
     Role.DATE: [f"(?:date|day){_CLOCK}"],
     Role.PROMPT: _counts(
         "prompt input in prefill request context",
-        "isl|in|promptevalcount|usage(?:details)?(?:input|prompt)|inputsequencelength",
+        "isl|in|promptevalcount|usage(?:details)?(?:input|prompt)|inputusage|inputsequencelength",
     ),
     Role.OUTPUT: _counts(
         "completion output out generated generation gen decode response answer candidates",
-        "osl|out|evalcount|usage(?:details)?(?:output|completion)|outputsequencelength",
+        "osl|out|evalcount|usage(?:details)?(?:output|completion)|outputusage|outputsequencelength",
     ),
     Role.CACHE_READ: ["(?:usage)?cachereadinputtokens?(?:count)?"],
     Role.CACHE_WRITTEN: ["(?:usage)?cache(?:creation|write)inputtokens?(?:count)?"],
@@ -108,6 +110,7 @@ _NAMES = {
     Role.BLOCKS: ["(?:block)?hashids|blockhashes|blockids"],
     Role.BLOCK_SIZE: ["blocksize"],
     Role.SCOPE: ["hashidscope"],
+    Role.REQUESTS: ["(?:n|num|numberof|api|total)(?:model)?requests|requests"],
 }
 """The patterns of each role's names, without case or punctuation, the most telling first."""
 _PATTERNS = {role: [re.compile(each) for each in names] for role, names in _NAMES.items()}
@@ -128,14 +131,21 @@ def find_columns(names: Iterable[Name]) -> Columns:
     spelled = {name: _spellings(name) for name in names}
     found: Columns = {}
     for role, patterns in _PATTERNS.items():
-        for pattern in patterns:
-            if fits := [name for name in spelled if any(map(pattern.fullmatch, spelled[name]))]:
-                found[role] = min(fits, key=lambda name: len(spelled[name]))
-                break
+        fits = [
+            # What users send may hold times too, so an outer time beats a better named inner one.
+            (len(name) if role is Role.TIME else 0, rank, len(spelled[name]), name)
+            for rank, pattern in enumerate(patterns)
+            for name in spelled
+            if any(map(pattern.fullmatch, spelled[name]))
+        ]
+        if fits:
+            found[role] = min(fits, key=lambda fit: fit[:-1])[-1]
     if found == AGENT_COLUMNS:
         return found
     unused = [Role.SESSION] if {Role.CHAT, Role.PARENT} <= set(found) else [Role.CHAT, Role.PARENT]
     unused.append(Role.SCOPE)
+    if len(found.get(Role.REQUESTS, ())) > len(found.get(Role.PROMPT, ())):
+        unused.append(Role.REQUESTS)
     if not re.fullmatch(f"time{_CLOCK}", _last(found.get(Role.TIME))):
         unused.append(Role.DATE)
     if not re.fullmatch("(?:usage)?inputtokens?(?:count)?", _last(found.get(Role.PROMPT))):
@@ -194,4 +204,5 @@ def _last(name: Name | None) -> str:
 
 def _plain(text: str) -> str:
     folded = unicodedata.normalize("NFKC", text).casefold()
-    return re.sub(r"[\W_]", "", folded.replace("\N{GREEK SMALL LETTER MU}", "u"))
+    # A letter that could not be read stays, since it may have been the µ of a unit.
+    return re.sub(r"[^\w\ufffd]|_", "", folded.replace("\N{GREEK SMALL LETTER MU}", "u"))

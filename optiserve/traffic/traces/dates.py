@@ -53,7 +53,7 @@ def read_dates(text: pa.Array) -> tuple[Floats, Floats]:
     hour = np.where(matches(part("half"), "."), hour % 12, hour)
     hour += 12 * matches(part("half"), "[Pp]") - 1.0 * matches(part("zone"), _SUMMER_ZONES)
     east = number("east")
-    east += np.copysign(number("east_minutes") / 60, east)
+    east = east + np.copysign(number("east_minutes") / 60, east)
     clock = (hour - east) * 3600 + number("minute") * 60 + number("second")
     clock[~matches(text, r"\d")] = np.nan
     dates = part("date").dictionary_encode()

@@ -15,8 +15,9 @@ from pyarrow import csv as arrow_csv
 from optiserve.records.errors import InputError
 from optiserve.traffic.traces.columns import REQUIRED, Columns, Name, Role, required_found
 from optiserve.traffic.traces.files import MAX_LINE, Lines, open_text
+from optiserve.traffic.traces.nested import examples
 from optiserve.traffic.traces.skipped import BAD_CELLS, Skipped
-from optiserve.traffic.traces.table import Batch, Table, batch_of_table
+from optiserve.traffic.traces.table import Batch, Table, batch_of_table, cells_inside
 
 _SEPARATORS = ",;\t| "
 _HEADER_LINES = 50
@@ -46,42 +47,51 @@ class Delimited(Table):
             if found > best and (separator != " " or found == len(REQUIRED)):
                 self.names, self._separator, self._header, best = names, separator, number, found
         self.may_have_decimal_commas = self._separator == ";"
+        self._top = [name[0] for name in self.names]
+        if best < len(REQUIRED):
+            # The counts may be inside a cell of JSON, such as CloudWatch's `@message`.
+            rows = csv.DictReader(head[self._header :], self._top, "", delimiter=self._separator)
+            self.names += [name for name in examples(rows) if len(name) > 1]
 
     def batches(self, columns: Columns, skipped: Skipped) -> Iterator[Batch]:
         with open_text(self._path) as text:
             lines = Lines(self._path, text)
             list(itertools.islice(lines, self._header))
             for first, chunk in lines.chunks():
-                indices = {role: self.names.index(name) for role, name in columns.items()}
-                batch = self._at_once(chunk, first, lines.number, indices)
-                yield batch or self._row_by_row(chunk, first, lines, indices, skipped)
+                # Headers may repeat, so a column goes by its position.
+                numbered = {
+                    role: (str(self._top.index(name[0])), *name[1:])
+                    for role, name in columns.items()
+                }
+                batch = self._at_once(chunk, first, lines.number, numbered)
+                yield batch or self._row_by_row(chunk, first, lines, numbered, skipped)
 
-    def _at_once(self, chunk: str, first: int, last: int, indices: dict[Role, int]) -> Batch | None:
+    def _at_once(self, chunk: str, first: int, last: int, columns: Columns) -> Batch | None:
         """Parse a chunk in which each line is one whole row, or else return None."""
         if chunk.count('"') % 2 or f'{self._separator} "' in chunk or self._separator == " ":
             return None
-        wanted = {str(index): pa.string() for index in indices.values()}
+        wanted = {name[0]: pa.string() for name in columns.values()}
         try:
             table = arrow_csv.read_csv(
                 pa.py_buffer(chunk.encode()),
                 arrow_csv.ReadOptions(
-                    column_names=[str(index) for index in range(len(self.names))], use_threads=False
+                    column_names=[str(index) for index in range(len(self._top))], use_threads=False
                 ),
                 arrow_csv.ParseOptions(delimiter=self._separator),
                 arrow_csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
             )
         except pa.ArrowInvalid:
             return None
-        times = table.column(str(indices[Role.TIME]))
+        times = table.column(columns[Role.TIME][0])
         if table.num_rows != last - first + 1 or pc.any(pc.equal(times, "")).as_py():
             return None
-        return batch_of_table(table, {role: (str(i),) for role, i in indices.items()}, first)
+        return batch_of_table(table, columns, first)
 
     def _row_by_row(
-        self, chunk: str, first: int, lines: Lines, indices: dict[Role, int], skipped: Skipped
+        self, chunk: str, first: int, lines: Lines, columns: Columns, skipped: Skipped
     ) -> Batch:
         """Parse the chunk, and as many further lines as its last row needs."""
-        count, width = lines.number - first + 1, len(self.names)
+        count, width = lines.number - first + 1, len(self._top)
         reader = csv.reader(
             itertools.chain(io.StringIO(chunk), lines),
             delimiter=self._separator,
@@ -108,6 +118,7 @@ class Delimited(Table):
                 rows.append(cells)
                 places.append(line)
         texts = {
-            role: pa.array([row[i] for row in rows], pa.string()) for role, i in indices.items()
+            role: cells_inside(pa.array([row[int(name[0])] for row in rows], pa.string()), name[1:])
+            for role, name in columns.items()
         }
         return Batch(texts, np.array(places))

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 import pyarrow as pa
+from pyarrow import parquet
 
-from optiserve.config.text import LEGACY_ENCODING, decode
 from optiserve.records.errors import InputError
 
 MAX_BYTES = 8_000_000_000
@@ -22,8 +22,7 @@ MAX_LINE = 16_000_000
 """The characters in one line of a CSV or JSON Lines log."""
 CHUNK = 4_000_000
 """The characters that are parsed at a time."""
-_HEAD_BYTES = 65_536
-"""So much of a file's start decides its encoding."""
+_BUFFER_BYTES = 1_000_000
 _GZIP = b"\x1f\x8b"
 
 
@@ -31,7 +30,7 @@ def over_limit(place: Path | str, limit: int, unit: str) -> InputError:
     """Return the error for a trace, or a line of one, that holds more than `limit` of `unit`."""
     return InputError(
         f"{place}: it is over the limit of {limit:,} {unit}.\n"
-        "Use a part of the trace, such as its busiest day, with only the columns that are needed."
+        "Use a part of it, such as the busiest day, with only the columns that are needed."
     )
 
 
@@ -62,15 +61,24 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Open the file as text, with every kind of line end as a newline."""
+    """Open the file as Unicode text, with every kind of line end as a newline."""
     with open_bytes(path) as file:
-        head = file.read(_HEAD_BYTES)
+        encoding = json.detect_encoding(file.read(4))
         file.seek(0)
-        encoding = json.detect_encoding(head)
-        if encoding == "utf-8" and not decode(head.rpartition(b"\n")[0])[1]:
-            encoding = LEGACY_ENCODING
         with io.TextIOWrapper(file, encoding, errors="replace") as text:
             yield text
+
+
+def parquet_batches(
+    path: Path, rows_at_once: int, most_rows: int, columns: list[str] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Yield the rows of a Parquet file in little memory, or refuse one that has too many."""
+    with open_bytes(path) as file:
+        table = parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        if table.metadata.num_rows > most_rows:
+            raise over_limit(path, most_rows, "rows")
+        for group in range(table.num_row_groups):
+            yield from table.iter_batches(rows_at_once, [group], columns, use_threads=False)
 
 
 class Lines:
@@ -78,7 +86,6 @@ class Lines:
 
     def __init__(self, path: Path, text: TextIO) -> None:
         self._path, self._text = path, text
-        self._characters = 0
         self.number = 0
 
     def __iter__(self) -> Iterator[str]:
@@ -91,22 +98,20 @@ class Lines:
             yield first, chunk
 
     def _count(self) -> None:
-        """Refuse a file of too many lines before they are parsed, which would take far longer."""
+        """Refuse too large a file before it is parsed, which would take far longer."""
+        size = lines = 0
         with open_bytes(self._path) as file:
-            lines = (head := file.read(_HEAD_BYTES)).count(b"\n")
-            if lines * self._path.stat().st_size > MAX_ROWS * len(head):
-                while chunk := file.read(CHUNK):
-                    if (lines := lines + chunk.count(b"\n")) > MAX_ROWS:
-                        raise over_limit(self._path, MAX_ROWS, "rows")
+            while chunk := file.read(CHUNK):
+                if (size := size + len(chunk)) > MAX_BYTES:
+                    raise over_limit(self._path, MAX_BYTES, "bytes")
+                if (lines := lines + chunk.count(b"\n")) > MAX_ROWS:
+                    raise over_limit(self._path, MAX_ROWS, "rows")
 
     def _read(self, least: int) -> str:
         text = self._text.read(least) + self._text.readline(MAX_LINE + 1)
-        self._characters += len(text)
         self.number += text.count("\n") + (text[-1:] not in "\n")
         if len(text) - text.rfind("\n", 0, -1) - 1 > MAX_LINE:
             raise over_limit(f"{self._path}:{self.number}", MAX_LINE, "characters in a line")
-        if self._characters > MAX_BYTES:
-            raise over_limit(self._path, MAX_BYTES, "bytes")
         if self.number > MAX_ROWS:
             raise over_limit(self._path, MAX_ROWS, "rows")
         return text

@@ -6,7 +6,13 @@ from optiserve.records.errors import InputError
 from optiserve.traffic.traces.agent_sessions import AgentSessions, is_session, session_files
 from optiserve.traffic.traces.delimited import Delimited
 from optiserve.traffic.traces.files import CHUNK, open_bytes, open_text
-from optiserve.traffic.traces.json_log import JsonDocument, JsonLines, parse_line, wrapping_key
+from optiserve.traffic.traces.json_log import (
+    STAMPED,
+    JsonDocument,
+    JsonLines,
+    parse_line,
+    wrapping_key,
+)
 from optiserve.traffic.traces.json_values import BETWEEN, json_values
 from optiserve.traffic.traces.parquet import Parquet
 from optiserve.traffic.traces.table import Table
@@ -32,7 +38,8 @@ def table_in(path: Path) -> Table:
     with open_text(path) as text:
         head = text.read(CHUNK)
     start = between.end() if (between := BETWEEN.match(head)) else 0
-    lines = (line for line in head.split("\n", _LINES_SEEN)[:_LINES_SEEN] if line[:1] == "{")
+    lines = head.split("\n", _LINES_SEEN)[:_LINES_SEEN]
+    lines = [line for line in lines if line[:1] == "{" or STAMPED.match(line)]
     first = next((value for value in map(parse_line, lines) if isinstance(value, dict)), None)
     is_array = "[" in head[:start].replace("#", "//").partition("//")[0]
     has_lines = first is not None and not is_array

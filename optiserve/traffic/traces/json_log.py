@@ -1,7 +1,7 @@
 """Logs as JSON: an object on each line, or an array of objects."""
 
-import contextlib
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,14 @@ from pydantic_core import from_json
 from optiserve.traffic.traces.columns import REQUIRED, Columns, Name, Role, required_found
 from optiserve.traffic.traces.files import MAX_ROWS, Lines, open_text, over_limit
 from optiserve.traffic.traces.json_values import BETWEEN, json_values
+from optiserve.traffic.traces.nested import as_object, cells_under, examples
 from optiserve.traffic.traces.skipped import NOT_JSON, Skipped
 from optiserve.traffic.traces.table import Batch, Table, batch_of_table
 
-_RECORDS_SAMPLED = 200
-"""The names of the columns are those in so many of the first objects."""
-_DEEPEST = 5
-_MOST_NAMES = 2_000
+STAMPED = re.compile(r"(\d{4}-\d\d-\d\dT\S+)[ \t]+(?=\{)")
+"""CloudWatch's exports and `kubectl logs --timestamps` write the time before each object."""
+_SPAN_LISTS = ("resourceSpans", "scopeSpans", "spans")
+"""The keys under which OpenTelemetry's exporters and Jaeger nest their spans."""
 _BATCH_ROWS = 10_000
 _BLOCK_BYTES = 1_000_000
 """Arrow shares a chunk among its threads in blocks of this size."""
@@ -32,8 +33,7 @@ class JsonLines(Table):
     def __init__(self, path: Path) -> None:
         self._path = path
         with open_text(path) as text:
-            lines = itertools.islice(Lines(path, text), _RECORDS_SAMPLED)
-            self._examples = _examples(map(parse_line, lines))
+            self._examples = examples(map(parse_line, Lines(path, text)))
         self.names = list(self._examples)
 
     def batches(self, columns: Columns, skipped: Skipped) -> Iterator[Batch]:
@@ -78,7 +78,7 @@ class JsonDocument(Table):
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.names = list(_examples(itertools.islice(self._records(), _RECORDS_SAMPLED)))
+        self.names = list(examples(self._records()))
 
     def batches(self, columns: Columns, skipped: Skipped) -> Iterator[Batch]:
         records = enumerate(self._records(), 1)
@@ -93,44 +93,39 @@ class JsonDocument(Table):
         for first in values:
             key = wrapping_key(first)
             for value in itertools.chain([first], values):
-                inner = value.get(key) if key and isinstance(value, dict) else None
-                yield from inner if isinstance(inner, list) else [value]
+                yield from _unwrapped(value, (key, *_SPAN_LISTS) if key else ())
 
 
 def wrapping_key(value: Any) -> str | None:
     """Return the key under which an object holds a list of requests, unless it is one itself."""
-    if not isinstance(value, dict) or required_found(_examples([value])) == len(REQUIRED):
+    if not isinstance(value, dict) or required_found(examples([value])) == len(REQUIRED):
         return None
-    lists = (key for key, items in value.items() if isinstance(items, list))
-    found = (key for key in lists if required_found(_examples(value[key][:_RECORDS_SAMPLED])) > 1)
-    return next(found, None)
+    for key, items in value.items():
+        if isinstance(items, list) and as_object(items) is None:
+            rows = _unwrapped({key: items}, (key, *_SPAN_LISTS))
+            if key == _SPAN_LISTS[0] or required_found(examples(rows)) > 1:
+                return str(key)
+    return None
+
+
+def _unwrapped(value: Any, keys: tuple[str, ...]) -> Iterator[Any]:
+    """Yield the items of the lists under these keys, each of which lies inside the one before."""
+    for index, key in enumerate(keys if isinstance(value, dict) else ()):
+        if isinstance(value.get(key), list):
+            for item in value[key]:
+                yield from _unwrapped(item, keys[index + 1 :])
+            return
+    yield value
 
 
 def parse_line(line: str) -> Any:
     """Return the JSON value on a line, or None if it is broken."""
+    stamp = STAMPED.match(line)
     try:
-        return from_json(line.strip(" \t\n,\0\x1a\ufeff"))
+        value = from_json(line[stamp.end() if stamp else 0 :].strip(" \t\n,\0\x1a\ufeff"))
     except ValueError:
         return None
-
-
-def _examples(records: Iterable[Any]) -> dict[Name, Any]:
-    """Return the name of each value in these objects, with the first that is not null."""
-    examples: dict[Name, Any] = {}
-    for record in records:
-        for name, value in _leaves(record, ()):
-            if name and examples.get(name) is None and len(examples) < _MOST_NAMES:
-                examples[name] = value
-    parents = {name[:end] for name in examples for end in range(1, len(name))}
-    return {name: value for name, value in examples.items() if name not in parents}
-
-
-def _leaves(value: Any, name: Name) -> Iterator[tuple[Name, Any]]:
-    if not isinstance(value, dict):
-        yield name, value
-    elif len(name) < _DEEPEST:
-        for key, inner in value.items():
-            yield from _leaves(inner, (*name, key))
+    return {"logged_at": stamp[1], **value} if stamp else value
 
 
 def _arrow_type(role: Role, example: Any) -> pa.DataType:
@@ -155,26 +150,10 @@ def batch_of_records(
     """Return the batch of numbered values that were parsed one by one."""
     rows, places = [], []
     for number, record in records:
-        if isinstance(record, dict):
-            rows.append(record)
+        if (row := as_object(record)) is not None:
+            rows.append(row)
             places.append(number)
         else:
             skipped.add(NOT_JSON, f"{place} {number}")
-    return Batch({role: _cells(rows, name) for role, name in columns.items()}, np.array(places))
-
-
-def _cells(values: list[Any], name: Name) -> pa.Array:
-    for key in name:
-        values = [each.get(key) if isinstance(each, dict) else None for each in values]
-    # Arrow would read `true` among numbers as 1.
-    if bool not in set(map(type, values)):
-        with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
-            return pa.array(values)
-    return pa.array(map(_spelled, values), pa.string())
-
-
-def _spelled(value: Any) -> str | None:
-    if isinstance(value, float):
-        # With four decimals or more, the point cannot be taken for a thousands separator.
-        return f"{value:.0f}" if value.is_integer() else f"{value:.12f}"
-    return None if value is None else str(value).encode(errors="replace").decode()
+    cells = {role: cells_under(rows, name) for role, name in columns.items()}
+    return Batch(cells, np.array(places))

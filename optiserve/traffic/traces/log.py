@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from optiserve.config.limits import MAX_TOKENS
 from optiserve.records.errors import InputError, Problem
 from optiserve.traffic.traces import skipped as reasons
 from optiserve.traffic.traces.blocks import Blocks, Spans, block_size
-from optiserve.traffic.traces.cells import Counts, Floats, Integers, Numbers, keys
+from optiserve.traffic.traces.cells import Counts, Floats, Integers, Numbers, are_blank, keys
 from optiserve.traffic.traces.clock import spread, tick_of
 from optiserve.traffic.traces.columns import (
     AGENTS,
@@ -35,7 +36,7 @@ from optiserve.traffic.traces.table import Batch, Table
 from optiserve.traffic.traces.times import Times
 
 _CACHED = (Role.CACHE_READ, Role.CACHE_WRITTEN)
-_COUNTS = (Role.PROMPT, Role.OUTPUT, *_CACHED, Role.BLOCK_SIZE)
+_COUNTS = (Role.PROMPT, Role.OUTPUT, *_CACHED, Role.BLOCK_SIZE, Role.REQUESTS)
 _IDS = (Role.SESSION, Role.CHAT, Role.PARENT)
 _EXAMPLES = {
     Role.TIME: ("the time of each request", "timestamp"),
@@ -44,7 +45,7 @@ _EXAMPLES = {
 }
 _USUAL_BLOCK_SIZES = {MOONCAKE: 512, BAILIAN: 16, AGENTS: 64}
 _NAMES_SHOWN = 12
-_UNREADABLE = -1
+_UNREADABLE, _BLANK = -1, -2
 
 
 @dataclass
@@ -78,6 +79,11 @@ def read_log(path: Path, table: Table, context: int | None) -> Log:
         raise InputError(f"{path}: the column {shown(columns[Role.TIME])} {problem}") from None
     if not len(times):
         skipped.check(0)
+    if Role.REQUESTS in columns and collector.take(Role.REQUESTS).max() > 1:
+        raise InputError(
+            f"{path}: its rows sum up several requests, as {shown(columns[Role.REQUESTS])} says.\n"
+            "Export one row for each request, or remove that column if it means something else."
+        )
     places, prompts, outputs = map(collector.take, (None, Role.PROMPT, Role.OUTPUT))
     for role in columns.keys() & _CACHED:
         prompts += np.where(prompts < 0, 0, np.maximum(collector.take(role), 0))
@@ -122,10 +128,11 @@ def _usable(
     """Return the rows that can be sent, and count each of the others under its first fault."""
     faults = {
         reasons.NO_TIME: np.isnan(times),
+        reasons.NO_COUNTS: (prompts == _BLANK) & (outputs == _BLANK),
         reasons.NO_PROMPT: prompts < 0,
-        reasons.NO_OUTPUT: outputs < 0,
+        reasons.NO_OUTPUT: outputs == _UNREADABLE,
         reasons.HUGE: prompts + outputs > MAX_TOKENS,
-        reasons.FAILED: outputs == 0,
+        reasons.FAILED: outputs <= 0,
         reasons.EMPTY_PROMPT: prompts == 0,
         reasons.too_long(context): prompts + outputs > context,
     }
@@ -159,7 +166,7 @@ class _Collector:
         self.times.add(batch.cells[Role.TIME], batch.cells.get(Role.DATE))
         for role, cells in batch.cells.items():
             if role in _COUNTS:
-                self._parts[role].append(_whole(self._counts[role].read(cells)))
+                self._parts[role].append(_whole(self._counts[role].read(cells), cells))
             elif role in _IDS:
                 self._parts[role].append(keys(cells))
             elif role is Role.DURATION:
@@ -200,9 +207,11 @@ class _Collector:
         return np.concatenate(self._parts.pop(role))
 
 
-def _whole(values: Floats) -> Counts:
+def _whole(values: Floats, cells: pa.Array) -> Counts:
     is_count = np.isfinite(values) & (values >= 0) & (values == np.round(values))
-    return np.where(is_count, np.minimum(values, MAX_TOKENS + 1), _UNREADABLE).astype(np.int32)
+    counts = np.where(is_count, np.minimum(values, MAX_TOKENS + 1), _UNREADABLE).astype(np.int32)
+    counts[np.flatnonzero(~is_count)[are_blank(cells.filter(~is_count))]] = _BLANK
+    return counts
 
 
 def _columns(path: Path, table: Table) -> Columns:

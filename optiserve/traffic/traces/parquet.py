@@ -6,13 +6,13 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import parquet
 
-from optiserve.traffic.traces.columns import Columns, Name
-from optiserve.traffic.traces.files import MAX_ROWS, open_bytes, over_limit
+from optiserve.traffic.traces.columns import REQUIRED, Columns, Name, required_found
+from optiserve.traffic.traces.files import MAX_ROWS, open_bytes, parquet_batches
+from optiserve.traffic.traces.nested import RECORDS_SAMPLED, examples, plain_values
 from optiserve.traffic.traces.skipped import Skipped
 from optiserve.traffic.traces.table import Batch, Table, batch_of_table
 
 _BATCH_ROWS = 16_384
-_BUFFER_BYTES = 1_000_000
 
 
 class Parquet(Table):
@@ -23,19 +23,20 @@ class Parquet(Table):
     def __init__(self, path: Path) -> None:
         self._path = path
         with open_bytes(path) as file:
-            self.names = list(_names(parquet.read_schema(file)))
+            schema = parquet.read_schema(file)
+        self.names = list(_names(schema))
+        self._stored = set(self.names)
+        if 0 < required_found(self.names) < len(REQUIRED):
+            first = next(parquet_batches(path, RECORDS_SAMPLED, MAX_ROWS), None)
+            rows = plain_values(first.to_struct_array()) if first else []
+            self.names += [name for name in examples(rows) if name not in self._stored]
 
     def batches(self, columns: Columns, skipped: Skipped) -> Iterator[Batch]:
-        with open_bytes(self._path) as file:
-            table = parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            if table.metadata.num_rows > MAX_ROWS:
-                raise over_limit(self._path, MAX_ROWS, "rows")
-            first = 1
-            for group in range(table.num_row_groups):
-                wanted = list({".".join(name) for name in columns.values()})
-                for rows in table.iter_batches(_BATCH_ROWS, [group], wanted, use_threads=False):
-                    yield batch_of_table(pa.Table.from_batches([rows]), columns, first)
-                    first += rows.num_rows
+        wanted = {".".join(name) if name in self._stored else name[0] for name in columns.values()}
+        first = 1
+        for rows in parquet_batches(self._path, _BATCH_ROWS, MAX_ROWS, list(wanted)):
+            yield batch_of_table(pa.Table.from_batches([rows]), columns, first)
+            first += rows.num_rows
 
 
 def _names(fields: Iterable[pa.Field]) -> Iterator[Name]:

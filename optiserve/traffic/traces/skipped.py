@@ -10,11 +10,12 @@ NOT_JSON = "are not a JSON object"
 NO_SESSION = "are JSON, but no agent session"
 BAD_CELLS = "have more cells than the header, or a stray quote"
 NO_TIME = "have no readable time"
+NO_COUNTS = "have no token counts, and so failed or called no model"
 NO_PROMPT = "have no readable prompt length"
 NO_OUTPUT = "have no readable answer length"
 HUGE = f"have over {MAX_TOKENS:,} tokens"
 EMPTY_PROMPT = "have a prompt of 0 tokens"
-FAILED = "have an answer of 0 tokens, and so failed"
+FAILED = "have no answer, and so failed"
 
 _REMEDIES = {
     NOT_JSON: "Write one JSON object on each line.",
@@ -25,7 +26,10 @@ _REMEDIES = {
 _MOST_BROKEN = 0.5
 """A trace is refused if more than this share of its rows cannot be read."""
 _MOST_LEFT_OUT = 0.9
-"""It is also refused if more than this share is left out for any reason."""
+"""It is also refused if more than this share is left out for any reason.
+
+Rows with no counts are in neither share, since most spans of a traced program call no model.
+"""
 
 
 def too_long(context: int) -> str:
@@ -56,13 +60,14 @@ class Skipped:
         if not rows:
             raise InputError(f"{self._path}: it holds no requests.\nExport the log again.")
         broken = sum(self.counts[why] for why in (*_REMEDIES, NO_PROMPT, NO_OUTPUT, HUGE))
-        if broken <= _MOST_BROKEN * rows and self.counts.total() <= _MOST_LEFT_OUT * rows:
+        calls = rows - self.counts[NO_COUNTS]
+        if used and broken <= _MOST_BROKEN * calls and calls - used <= _MOST_LEFT_OUT * calls:
             return
-        reason, count = self.counts.most_common(1)[0]
+        reason = max(self.counts, key=lambda why: (why != NO_COUNTS, self.counts[why]))
         remedy = _REMEDIES.get(reason, "Give each request its token counts, as whole numbers.")
         if "context" in reason:
             remedy = "Raise server.max-model-len, or use a model with a longer context."
         raise InputError(
-            f"{self._path}: {count:,} of its {rows:,} rows {reason}. "
+            f"{self._path}: {self.counts[reason]:,} of its {rows:,} rows {reason}. "
             f"The first is {self._first[reason]}.\n{remedy}"
         )

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from optiserve.traffic.traces.cells import Integers
 from optiserve.traffic.traces.columns import Columns, Name, Role
+from optiserve.traffic.traces.nested import cells_under, plain_values
 from optiserve.traffic.traces.skipped import Skipped
 
 
@@ -36,8 +37,15 @@ class Table(ABC):
 
 def batch_of_table(table: pa.Table, columns: Columns, first: int) -> Batch:
     """Return the batch of consecutive rows, of which the first is numbered `first`."""
-    cells = {}
-    for role, (top, *keys) in columns.items():
-        column = table.column(top).combine_chunks()
-        cells[role] = pc.struct_field(column, keys) if keys else column
+    cells = {
+        role: cells_inside(table.column(name[0]).combine_chunks(), name[1:])
+        for role, name in columns.items()
+    }
     return Batch(cells, np.arange(first, first + table.num_rows))
+
+
+def cells_inside(column: pa.Array, keys: Name) -> pa.Array:
+    """Return what a column's cells hold under these keys, or with no keys the cells themselves."""
+    while keys and pa.types.is_struct(column.type):
+        column, keys = pc.struct_field(column, [keys[0]]), keys[1:]
+    return cells_under(plain_values(column), keys) if keys else column
