@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from optiserve.config.benchmark import BenchmarkRun
@@ -13,7 +15,7 @@ from optiserve.records.traffic import Load, Profile, Session
 from optiserve.traffic.made_up import MadeUp
 from optiserve.traffic.mix import asks_by_class, interleaved, mix_profile
 from optiserve.traffic.opening import at_exact_rate, open_at_zero
-from optiserve.traffic.source import TYPICAL_PACE, Ask, Source
+from optiserve.traffic.source import SPARE, TYPICAL_PACE, Ask, Source
 from optiserve.traffic.traces.source import TraceSource
 
 
@@ -53,7 +55,8 @@ class Traffic:
     ) -> Load:
         """Return the load of `workload`, which is this traffic's own at some rate or streams."""
         whole = Ask(seed, workload.request_count, workload.rate, cache_tokens, pace)
-        asks = asks_by_class(self._shares, whole) if self._shares else [whole]
+        supply = replace(whole, requests=whole.requests + self._spare_turns(workload))
+        asks = asks_by_class(self._shares, supply) if self._shares else [supply]
         by_class = [
             list(_labelled(at_exact_rate(source.sessions(ask), ask), part))
             for source, part, ask in zip(self._sources, workload.parts, asks, strict=True)
@@ -62,6 +65,13 @@ class Traffic:
         coming, warmup = open_at_zero(sessions, whole)
         requests = min(whole.requests, sum(len(each.turns) for each in coming))
         return Load(tuple(coming), requests, seed, whole.rate, workload.concurrency, tuple(warmup))
+
+    def _spare_turns(self, workload: Workload) -> int:
+        """Return the turns to draw beyond the load, so that no stream is left with no session."""
+        if workload.concurrency is None or all(part.fixed_lengths for part in workload.parts):
+            return 0
+        turns = max(source.profile.turns or 1.0 for source in self._sources)
+        return min(math.ceil(SPARE * workload.concurrency * (turns - 1)), MAX_REQUESTS)
 
     def _paced(self, workload: Workload) -> Workload:
         if workload.load.scale is None:
