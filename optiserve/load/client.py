@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 
@@ -12,10 +13,13 @@ from optiserve.records.request import CUT_SHORT, LoadLevel, Request
 
 PROGRESS_SECONDS = 0.25
 """The least time between two progress events."""
+WARMING = "warming the cache"
+"""The phase of requests that are not measured. The next `measuring` event comes before any that is,
+and the generator waits until it has been handled."""
 _SAMPLE_SECONDS, _SHORTEST_SPAN = 1.0, 2.0
 """How often the client's CPU time is read, and the fewest seconds over which it is judged."""
 _SATURATED = 0.9
-"""A Python process that uses this much of a core keeps its sockets waiting."""
+"""A Python process that runs, or waits for a core, for this share of the time is too slow."""
 _LATE_SECONDS, _LATE_SHARE = 0.1, 0.05
 """The client is behind its schedule if it sends more than this share of requests this late."""
 
@@ -59,7 +63,7 @@ class Bottleneck:
         for pid in self._pids():
             with contextlib.suppress(psutil.Error):
                 times = psutil.Process(pid).cpu_times()
-                used = times.user + times.system
+                used = times.user + times.system + _seconds_without_a_core(pid)
                 since, used_then = self._first.setdefault(pid, (now, used))
                 if now - since >= _SHORTEST_SPAN:
                     self._shares[pid] = (used - used_then) / (now - since)
@@ -75,6 +79,14 @@ class Bottleneck:
                 TrialWarning.CLIENT_LATE(share=_LATE_SHARE, ms=1000 * _LATE_SECONDS, remedy=remedy)
             )
         return found
+
+
+def _seconds_without_a_core(pid: int) -> float:
+    """Return how long a process has been ready to run while others did, which only Linux says."""
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0
 
 
 def _sent_late(requests: Sequence[Request]) -> bool:

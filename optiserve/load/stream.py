@@ -46,11 +46,12 @@ class Reply:
         self.last: float | None = None
         self.tokens: int | None = None
         """The server's latest count."""
+        self.chunks = 0
+        """How many events have stood for a new token."""
         self.finish_reason: str | None = None
         self._opened: float | None = None
         self._first: float | None = None
         self._first_count: int | None = None
-        self._chunks = 0
         self._longest_gap = 0.0
 
     def add(self, event: dict[str, Any], now: float) -> bool:
@@ -63,7 +64,7 @@ class Reply:
             else:
                 self._longest_gap = max(self._longest_gap, now - self.last)
             self.last = now
-            self._chunks += 1
+            self.chunks += 1
         self.tokens = self.tokens if count is None else count
         return is_token
 
@@ -77,7 +78,7 @@ class Reply:
         else:
             # With no running count, the missing tokens are taken to lie in the longest silence.
             is_longest = self._first - self._opened > self._longest_gap
-            withheld = is_longest and self._chunks < (self.tokens or 0)
+            withheld = is_longest and self.chunks < (self.tokens or 0)
         return self._opened if withheld else self._first
 
     def stopped_before(self, tokens: int) -> bool:
@@ -89,7 +90,7 @@ class Reply:
             return event["type"] not in _BEFORE_GENERATION
         if not event.get("choices"):
             # The closing count. It marks the end only where no chunk did.
-            counted = self._chunks if self.tokens is None else self.tokens
+            counted = self.chunks if self.tokens is None else self.tokens
             return self.finish_reason is None and (count or 0) > counted
         choice = event["choices"][0]
         self.finish_reason = choice.get("finish_reason") or self.finish_reason

@@ -126,6 +126,9 @@ class GeneratorSpec(Generic[ConfigT, RunT]):
         """Return one mapping under `key` in the form that is stored, or raise `Problem`."""
         return written
 
+    def check_workload(self, run: RunT) -> None:
+        """Raise `Problem` at any key of the run's workload that the tool cannot send."""
+
     def demand(self, run: RunT) -> Demand:
         """Return the size of a run that has options in place of a workload."""
         return Demand()

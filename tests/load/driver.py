@@ -52,12 +52,13 @@ class Driver:
     def __exit__(self, *_):
         self.generator.close()
 
-    def run(self, url, options, seed=1, timeout=120, **target):
+    def run(self, url, options, seed=1, timeout=120, drawn=None, **target):
         """Against a stand-in that serves the name `served`, unless `target` says otherwise."""
         self.events = []
         tokenizer = Tokenizer(target.pop("tokenizer", self.model))
         target = Target(url, **{"model": "served", "tokenizer": tokenizer, **target})
         run = BenchmarkRun.model_validate({"name": "test", **options}, context=self.generators)
+        run = run.with_value("drawn", drawn) if drawn else run
         return self.generator.run(target, run, seed, timeout, self.events.append)
 
     @property

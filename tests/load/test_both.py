@@ -60,8 +60,7 @@ def test_fault_13_a_new_seed_misses_the_cache_and_a_shared_prefix_hits(either, s
     assert again == first
     assert min(warm) > 0
     assert shared == [0] + [64] * 7
-    # GuideLLM joins the two parts with a space, which is a token of its own here.
-    assert {len(prompt) for prompt in prefixed} <= {96, 97}
+    assert {len(prompt) for prompt in prefixed} == {96}
 
 
 @pytest.mark.parametrize(

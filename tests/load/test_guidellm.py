@@ -245,7 +245,8 @@ if "guidellm.child" in str(sys.orig_argv):
 """)
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
     with Driver("guidellm", standin, environment) as driver, serve(standin) as url:
-        (level,) = driver.run(url, workload()).levels
+        options = passed({"kind": "concurrent", "streams": 4}, max_requests=8)
+        (level,) = driver.run(url, options).levels
     assert statuses(level) == {"ok": 8}
 
 

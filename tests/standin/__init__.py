@@ -20,6 +20,7 @@ Speed. Only `max-num-seqs` requests run at once, 4 by default, so under more str
 larger value truly wins. `enforce-eager` makes tokens 1.5 times slower. In seconds:
 
     STANDIN_STARTUP   0        before it listens
+    STANDIN_FRONT_END 0        before its own TTFT histogram starts to time a request
     STANDIN_TTFT      0.005    from a seat to the first token
     STANDIN_PREFILL   0.00002  more for each prompt token that is not in the cache
     STANDIN_TPOT      0.003    between tokens
@@ -69,6 +70,6 @@ The journal has one JSON line an event, each with `event`, `pid` and `time` (epo
     launch   argv, flags, devices, port, env (PATH, HOME, VLLM_*, CUDA_*, OMP_*, STANDIN_*), cores
     engine   the engine child's pid, with `server`
     ready    port
-    request  port, path, model, prompt, max_tokens, temperature, cached_tokens, load
+    request  port, path, model, prompt, reply, max_tokens, temperature, cached_tokens, load
     reset, exit, help, bench (argv), child (of a hung bench), fault (name, for those staged once)
 """

@@ -2,6 +2,8 @@
 
 import os
 
+from tests.standin.model import TOKENS
+
 
 class Chunks:
     """The events of one streamed reply. The package's docstring lists the styles."""
@@ -25,7 +27,7 @@ class Chunks:
         events = self.opening() if index == 0 and "early_role" not in self.style else []
         choice, is_last = event["choices"][0], index == self.total - 1
         text = choice.pop("delta")["content"] if self.ask.chat else choice["text"]
-        text = text if index in self.with_text else ""
+        token, text = text, text if index in self.with_text else ""
         is_withheld = not text and "withhold" in self.style
         if is_withheld and not is_last and not self.gives_ids:
             return events
@@ -34,7 +36,9 @@ class Chunks:
         else:
             choice["delta"] = {} if is_withheld else self.delta(text)
         if self.gives_ids:
-            choice["token_ids"] = [index]
+            choice["token_ids"] = [TOKENS.index(token)]
+            if index == 0 and not self.ask.chat:
+                choice["prompt_token_ids"] = list(map(ord, self.ask.prompt))
         if is_last:
             choice["finish_reason"] = "length" if self.total == self.ask.max_tokens else "stop"
         return [*events, self.counted(event, index + 1)]

@@ -15,11 +15,13 @@ CONFIG = {
     "tie_word_embeddings": True,
     "torch_dtype": "bfloat16",
 }
+TOKENS = ["?", "\n", *map(chr, range(32, 127))]
+"""The text of each token id."""
 
 
 def write_model(folder):
     """One token for each printable ASCII character, so a prompt's length is its token count."""
-    vocabulary = ["<unk>", "\n", *map(chr, range(32, 127))]
+    vocabulary = ["<unk>", *TOKENS[1:]]
     files = {
         "config.json": CONFIG,
         "tokenizer_config.json": {

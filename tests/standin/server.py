@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ from collections import Counter
 
 from tests.standin import journal, wire
 from tests.standin.chunks import Chunks
+from tests.standin.model import TOKENS
 
 KV_TOKENS = 65536
 FATAL_UNDER_LOAD = {
@@ -48,6 +50,7 @@ class Server:
         self.prefill = slow * float(os.environ.get("STANDIN_PREFILL", "0.00002"))
         self.tpot = slow * float(os.environ.get("STANDIN_TPOT", "0.003"))
         self.tpot *= 1.5 if flags.get("enforce-eager") else 1
+        self.front_end = float(os.environ.get("STANDIN_FRONT_END", "0"))
         self.crowding = float(os.environ.get("STANDIN_CROWDING", "0.02"))
 
     def run(self):
@@ -125,6 +128,8 @@ class Server:
             return wire.refuse(writer, 500, "The stand-in was told to fail.")
         if ask.stream:
             wire.open_stream(writer)
+        await asyncio.sleep(self.front_end)
+        ask.arrived = time.monotonic()
         with self.counted("waiting"):
             await self.seats.acquire()
         try:
@@ -147,6 +152,9 @@ class Server:
             await asyncio.sleep(due - time.monotonic())
             due += self.tpot * (1 + self.crowding * (self.counts["running"] - 1))
             self.counts["generation_tokens"] += 1
+            if index == 0:
+                self.counts["ttft_count"] += 1
+                self.counts["ttft_sum"] += time.monotonic() - ask.arrived
             for event in (
                 chunks.of_token(index, ask.reply([token], self.lossy)) if ask.stream else ()
             ):
@@ -157,6 +165,7 @@ class Server:
                 wire.send_event(writer, {"error": {"message": "The stream broke.", "code": 500}})
                 return wire.close_stream(writer)
         self.counts["request_success"] += 1
+        self.remember(ask.model, ask.prompt + "".join(tokens))
         usage = {"prompt_tokens": len(ask.prompt), "completion_tokens": len(tokens)}
         usage["total_tokens"] = sum(usage.values())
         if not ask.stream:
@@ -183,12 +192,19 @@ class Server:
         self.counts["prompt_tokens"] += len(ask.prompt)
         if not self.caching:
             return 0
-        ends = range(self.block, len(ask.prompt), self.block)
-        blocks = {hash((ask.model, ask.prompt[:end])) for end in ends}
-        cached = len(blocks & self.cache) * self.block
-        self.cache |= blocks
+        cached = self.remember(ask.model, ask.prompt)
         self.counts["prefix_cache_queries"] += len(ask.prompt)
         self.counts["prefix_cache_hits"] += cached
+        return cached
+
+    def remember(self, model, text):
+        """Cache the whole blocks before the last token, and count the tokens that were there."""
+        starts = range(0, len(text) - self.block, self.block)
+        parts = (text[start : start + self.block] for start in starts)
+        blocks = set(itertools.accumulate(parts, lambda *chain: hash(chain), initial=model))
+        blocks.remove(model)
+        cached = len(blocks & self.cache) * self.block
+        self.cache |= blocks
         return cached
 
     def metrics(self):
@@ -207,6 +223,10 @@ class Server:
         lines = [
             f'# TYPE vllm:{name} {kind}\nvllm:{name}{{engine="0",model_name="m"}} {float(value)}\n'
             for kind, name, value in series
+        ]
+        lines += [
+            f'vllm:time_to_first_token_seconds_{part}{{engine="0"}} {self.counts[f"ttft_{part}"]}\n'
+            for part in ("sum", "count")
         ]
         return "".join(lines) + (
             "# TYPE vllm:cache_config_info gauge\n"
@@ -233,7 +253,8 @@ class Ask:
     def noted(self):
         names = ("path", "model", "prompt", "max_tokens", "load")
         return {name: getattr(self, name) for name in names} | {
-            "temperature": self.body.get("temperature")
+            "temperature": self.body.get("temperature"),
+            "reply": "".join(self.tokens(garbled=False)),
         }
 
     def tokens(self, garbled):
@@ -264,4 +285,4 @@ def text_of(content):
         return "".join(map(text_of, content))
     if isinstance(content, dict):
         return text_of(content.get("content") or content.get("text") or "")
-    return chr(32 + content % 95) if isinstance(content, int) else content
+    return TOKENS[content % len(TOKENS)] if isinstance(content, int) else content

@@ -18,6 +18,7 @@ _WANTED = (
     *("vllm:num_requests_", "vllm:num_preemptions", "vllm:prefix_cache_", "vllm:cache_config"),
     *("vllm:kv_cache_usage", "vllm:gpu_cache_usage"),
     *("vllm:prompt_tokens_total", "vllm:generation_tokens_total"),
+    *("vllm:time_to_first_token_seconds_sum", "vllm:time_to_first_token_seconds_count"),
 )
 
 
@@ -42,6 +43,9 @@ class ServerState:
     tokens: int
     """The prompt and output tokens that the server has processed so far."""
     cache_config: dict[str, str]
+    first_tokens: int = 0
+    first_token_seconds: float = 0.0
+    """The count and the sum of the server's own TTFT histogram."""
 
     @property
     def in_flight(self) -> int:
@@ -164,4 +168,6 @@ def parse_state(page: str) -> ServerState | None:
         prefix_queries=total("prefix_cache_queries_total"),
         tokens=total("prompt_tokens_total", "generation_tokens_total"),
         cache_config=cache_config,
+        first_tokens=total("time_to_first_token_seconds_count"),
+        first_token_seconds=sum(values["time_to_first_token_seconds_sum"]),
     )

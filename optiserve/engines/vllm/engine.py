@@ -27,11 +27,12 @@ from optiserve.flags.rendering import serve_command
 from optiserve.gpus.nvml import find_gpus
 from optiserve.gpus.sampling import FreeMemory
 from optiserve.load.client import bypass_proxy
+from optiserve.load.delays import client_delay
 from optiserve.load.registry import GENERATORS, benchmark_timeout, installed_versions
 from optiserve.processes.process import Process
 from optiserve.records.candidate import FlagValue, Launch
 from optiserve.records.errors import InputError, OptiserveError
-from optiserve.records.events import Emit, LogText, Progress
+from optiserve.records.events import Emit, Event, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.load import LoadGenerator, Target, Tokenizer
 from optiserve.records.machine import Gpu, Machine, Slot, is_cpu_build
@@ -133,9 +134,14 @@ class VllmEngine:
             timeout = benchmark_timeout(self._config, run)
             target = replace(server.invocation.target, cache_is_reset=cold)
             monitor = Monitor(server, self._gpus, give_up, timeout, self._generator.abandon)
+
+            def emit(event: Event) -> None:
+                monitor.follow(event)
+                self._emit(event)
+
             try:
                 with monitor:
-                    result = self._generator.run(target, run, seed, timeout, self._emit)
+                    result = self._generator.run(target, run, seed, timeout, emit)
             except StepFailed as error:
                 server.check()
                 hung = error.failure.kind is FailureKind.CLIENT_HUNG
@@ -150,6 +156,7 @@ class VllmEngine:
                 abandoned=result.abandoned,
                 warnings=[*result.warnings, *([] if cold else [TrialWarning.CACHE_NOT_RESET()])],
                 files=result.files,
+                delayed=client_delay(result, run, self._config.slo, monitor.first_tokens()),
                 seconds=time.monotonic() - started,
             )
 

@@ -1,5 +1,6 @@
 """Watches a server and its GPUs while a load generator runs."""
 
+import functools
 import math
 import threading
 import time
@@ -14,6 +15,9 @@ from optiserve.engines.vllm.ports import connections_to
 from optiserve.engines.vllm.server import STILL_SECONDS, Server
 from optiserve.gpus.nvml import Reading, gpu_meter
 from optiserve.gpus.sampling import gpu_usage
+from optiserve.load.client import WARMING
+from optiserve.load.delays import FirstTokens
+from optiserve.records.events import Event, Progress
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Gpu
 from optiserve.records.measurement import Backlog, GpuUsage, ServerCounters
@@ -55,7 +59,8 @@ class Monitor:
         self._last_stretch = time.monotonic() + timeout - self._window
         self._abandon = abandon
         self._samples: list[_Sample] = []
-        self._last_token = -math.inf
+        self._last_token = self._opened = -math.inf
+        self._is_warming = False
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -68,8 +73,28 @@ class Monitor:
         self._done.set()
         self._thread.join()
 
+    def follow(self, event: Event) -> None:
+        """Take in an event of the load generator, to leave its warm-up out of every figure."""
+        if not isinstance(event, Progress):
+            return
+        if self._is_warming and event.phase != WARMING:
+            self._before = self._server.client.state() or self._before
+            self._opened = time.monotonic()
+        self._is_warming = event.phase == WARMING
+
+    @functools.cached_property
+    def _after(self) -> ServerState | None:
+        return self._server.client.state()
+
+    def first_tokens(self) -> FirstTokens | None:
+        before, after = self._before, self._after
+        if before is None or after is None or after.first_tokens <= before.first_tokens:
+            return None
+        count = after.first_tokens - before.first_tokens
+        return FirstTokens(count, (after.first_token_seconds - before.first_token_seconds) / count)
+
     def counters(self) -> ServerCounters | None:
-        before, after = self._before, self._server.client.state()
+        before, after = self._before, self._after
         if before is None or after is None:
             return None
         states = [sample.state for sample in self._under_load() if sample.state] or [after]
@@ -115,6 +140,7 @@ class Monitor:
         busy = unhealthy = 0
         with gpu_meter(self._gpus) as read:
             while not self._done.is_set():
+                is_warming = self._is_warming
                 state = client.state(_SCRAPE_SECONDS) if self._before else None
                 last = self._samples[-1].state if self._samples else None
                 state = self._without_stale_counts(state, last or self._before)
@@ -122,14 +148,15 @@ class Monitor:
                 blind = self._before is None and now >= self._last_stretch
                 connections = connections_to(self._server.invocation.port) if blind else 0
                 self._samples.append(_Sample(now, state, read(), connections))
-                if state and self._give_up and self._give_up.exceeded(state.running, state.waiting):
+                limit = None if is_warming else self._give_up
+                if state and limit and limit.exceeded(state.running, state.waiting):
                     self.gave_up = True
                 # While tokens come, the engine is alive.
                 moving = state is not None and last is not None and state.tokens != last.tokens
                 unhealthy = unhealthy + 1 if not moving and client.health() is False else 0
                 if self.gave_up or self._server.exited or unhealthy > 1:
                     self._abandon()
-                busy += bool(busy or state is None or state.in_flight)
+                busy += not is_warming and bool(busy or state is None or state.in_flight)
                 self._done.wait(_QUICK_SECONDS if busy < _QUICK_SAMPLES else _SLOW_SECONDS)
 
     def _without_stale_counts(
@@ -146,8 +173,9 @@ class Monitor:
 
     def _under_load(self) -> list[_Sample]:
         """Return the samples from the first request in flight to the last."""
-        busy = [i for i, s in enumerate(self._samples) if s.state and s.state.in_flight]
-        return self._samples[busy[0] : busy[-1] + 1] if busy else self._samples
+        samples = [sample for sample in self._samples if sample.moment >= self._opened]
+        busy = [i for i, s in enumerate(samples) if s.state and s.state.in_flight]
+        return samples[busy[0] : busy[-1] + 1] if busy else samples
 
     def _mean(self, gauge: Callable[[ServerState], int]) -> float:
         """Return a gauge's mean, weighted by time since samples are not evenly spaced."""

@@ -1,4 +1,4 @@
-"""One job through GuideLLM's benchmarker, steered by way of its `Environment` hooks."""
+"""A run with GuideLLM's own options, through its benchmarker, steered by `Environment` hooks."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ from optiserve.load.client import PROGRESS_SECONDS
 from optiserve.load.guidellm.internals import NOTHING_SENT, NOTHING_SERVED, REQUESTS_EXHAUSTED
 from optiserve.load.guidellm.job import Job
 from optiserve.load.guidellm.prompts import Prompts
-from optiserve.load.guidellm.report import level_of, raw_json
+from optiserve.load.guidellm.report import files_of, level_of
 from optiserve.load.guidellm.scenario import scenario_of
 from optiserve.load.guidellm.senders import Backend, OnePoissonStream
 from optiserve.records.events import Emit, Progress
@@ -74,7 +74,7 @@ async def run_benchmark(job: Job, emit: Emit, abandoned: threading.Event) -> Loa
         report.conclusions.append(profile.conclusion)
     return LoadResult(
         levels=[level_of(done, prompts.tokens_due) for done in report.benchmarks] + silent,
-        files={"guidellm.json": raw_json(report)},
+        files=files_of(report),
         abandoned=abandoned.is_set(),
     )
 
@@ -111,12 +111,10 @@ class _RunHooks(NonDistributedEnvironment):  # type: ignore[misc]
     ) -> tuple[Iterator[Any], Any, dict[str, Any]]:
         level = next(self._levels)
         if strategy.type_ == "poisson":
-            workload = self._job.run.workload
             strategy = OnePoissonStream(
                 rate=strategy.rate,
                 max_concurrency=strategy.max_concurrency,
                 random_seed=hash((self._job.seed, level)),
-                count=None if workload is None else workload.request_count,
             )
         # By default an open loop queues 5,120 prompts, made at full speed as it begins.
         limit = strategy.requests_limit or settings.max_concurrency

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from typing import TypeAlias
 
 from optiserve.load.guidellm.internals import check_internals
-from optiserve.load.guidellm.job import READY, Job
+from optiserve.load.guidellm.job import GO, READY, Job, Opening
 from optiserve.records.errors import InputError, OptiserveError
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.load import LoadResult, Tokenizer
@@ -39,7 +39,9 @@ def main(fd: int) -> None:
 
     signal.signal(signal.SIGTERM, leave)
     # Senders are forked from a process that has their few modules loaded, and not torch.
-    multiprocessing.set_forkserver_preload(["optiserve.load.guidellm.senders"])
+    multiprocessing.set_forkserver_preload(
+        ["optiserve.load.guidellm.senders", "optiserve.load.guidellm.workload.sender"]
+    )
     multiprocessing.forkserver.ensure_running()
 
     # Collecting while torch's million objects are made, or ever after, only wastes time.
@@ -54,14 +56,20 @@ def main(fd: int) -> None:
     from optiserve.load.guidellm.benchmark import run_benchmark
     from optiserve.load.guidellm.tokenizer import load_tokenizer
     from optiserve.load.guidellm.updates import deliver_every_update
+    from optiserve.load.guidellm.workload.run import run_workload
 
     deliver_every_update()
     gc.freeze()
     gc.enable()
 
     jobs: _Jobs = queue.SimpleQueue()
-    abandoned = threading.Event()
-    threading.Thread(target=_listen, args=(connection, jobs, abandoned), daemon=True).start()
+    abandoned, go = threading.Event(), threading.Semaphore(0)
+    threading.Thread(target=_listen, args=(connection, jobs, abandoned, go), daemon=True).start()
+
+    def open_window(requests: int) -> None:
+        connection.send(Opening(requests))
+        go.acquire()
+
     connection.send(READY)
     while job := jobs.get():
         try:
@@ -70,7 +78,10 @@ def main(fd: int) -> None:
                 connection.send(LoadResult([]))
                 continue
             os.chdir(job.cwd)
-            connection.send(asyncio.run(run_benchmark(job, connection.send, abandoned)))
+            if job.run.workload is None:
+                connection.send(asyncio.run(run_benchmark(job, connection.send, abandoned)))
+            else:
+                connection.send(run_workload(job, connection.send, abandoned, open_window))
         except InputError as error:
             connection.send(error)
         except Exception as error:
@@ -80,13 +91,17 @@ def main(fd: int) -> None:
     leave()
 
 
-def _listen(connection: Connection, jobs: _Jobs, abandoned: threading.Event) -> None:
+def _listen(
+    connection: Connection, jobs: _Jobs, abandoned: threading.Event, go: threading.Semaphore
+) -> None:
     try:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 if isinstance(message := connection.recv(), Job | Tokenizer):
                     abandoned.clear()
                     jobs.put(message)
+                elif message == GO:
+                    go.release()
                 else:
                     abandoned.set()
     finally:

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from optiserve.config.benchmark import BenchmarkRun
-from optiserve.load.client import Bottleneck
+from optiserve.load.client import WARMING, Bottleneck
 from optiserve.load.generator import BaseGenerator, timed_out
 from optiserve.load.guidellm.internals import require_pinned_release
-from optiserve.load.guidellm.job import ABANDON, READY, Job
+from optiserve.load.guidellm.job import ABANDON, GO, READY, Job, Opening
 from optiserve.load.timeouts import IMPORT_SECONDS
 from optiserve.load.tokenizer import is_standard
 from optiserve.processes.process import Process
@@ -125,8 +125,12 @@ class GuideLlm(BaseGenerator):
                 raise InputError(self._redactor.text(str(message)))
             if isinstance(message, StepFailed):
                 raise StepFailed(message.failure.kind, self._redactor.text(message.failure.message))
+            if isinstance(message, Opening):
+                emit(Progress("measuring", 0, message.requests))
+                child.send(GO)
             if isinstance(message, Progress):
-                bottleneck.sample()
+                if message.phase != WARMING:
+                    bottleneck.sample()
                 emit(message)
             if self._abandoned.is_set() and not winding_down:
                 winding_down = True
@@ -195,7 +199,7 @@ class _Child:
 def _makes_text(run: BenchmarkRun) -> bool:
     """Return whether GuideLLM makes up the run's prompts, its only use for a tokenizer."""
     if run.workload is not None:
-        return run.workload.dataset is None
+        return any(part.dataset is None for part in run.workload.parts)
     return not all(_READY_MADE.fullmatch(str(data["kind"])) for data in run.data)
 
 

@@ -38,9 +38,7 @@ INTERNALS: dict[str, tuple[str, ...]] = {
     # senders.py
     f"{_BACKEND}.process_startup": ("self._async_client = httpx.AsyncClient",),
     f"{_BACKEND}.resolve": (),
-    f"{_BACKEND}.default_model": (),
     f"{_BACKEND}._aiter_lines": (),
-    f"{_BACKEND}._prepare_resolve_request": ("self.default_model()",),
     f"{_BACKEND}._resolve_streaming": (
         "self._aiter_lines(",
         "timings.first_token_iteration",

@@ -4,7 +4,6 @@ Left to itself, GuideLLM makes thousands of spare prompts in another process whi
 """
 
 import functools
-import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -14,10 +13,8 @@ from guidellm.data import DatasetDeserializerFactory, FinalizerRegistry, Preproc
 from guidellm.data.loaders.torch import DatasetsIterator
 
 from optiserve.load.guidellm.job import Job
-from optiserve.load.guidellm.senders import ADAPTER_COLUMN
 from optiserve.load.guidellm.tokenizer import load_tokenizer
 from optiserve.records.errors import InputError
-from optiserve.traffic.dataset import draw_prompts
 from optiserve.traffic.laps import lap_tag
 
 
@@ -48,18 +45,13 @@ class Prompts:
             ) from None
 
     def for_level(self, level: int) -> Iterator[Any]:
-        workload = self._job.run.workload
-        adapters = itertools.cycle((workload and workload.adapters) or [None])
-        # Synthetic text differs from level to level, and a workload's file comes tagged.
-        is_fresh = self._is_synthetic or workload is not None
-        tag = "" if is_fresh else lap_tag(self._job.seed, level, self._job.target.cache_is_reset)
-        is_completion = "completions" in self._job.run.request_format
+        job = self._job
+        # Synthetic text differs from level to level.
+        tag = "" if self._is_synthetic else lap_tag(job.seed, level, job.target.cache_is_reset)
+        is_completion = "completions" in job.run.request_format
         for conversation in self._rows.generator(epoch=level):
-            adapter = next(adapters)
             for name, node in conversation.nodes.items():
                 request = node.request
-                if adapter is not None:
-                    request.columns[ADAPTER_COLUMN] = [adapter]
                 if tag and name in conversation.root_node_ids:
                     _put_in_front(tag, request.columns)
                 is_forced = is_completion and request.turn_type == "standard"
@@ -68,17 +60,7 @@ class Prompts:
             yield conversation
 
     def _datasets(self, spec: Any) -> list[Any]:
-        job, workload = self._job, self._job.run.workload
-        if workload is not None and workload.dataset is not None:
-            prompts = draw_prompts(
-                workload.dataset,
-                workload.output_tokens,
-                workload.request_count,
-                job.seed,
-                job.target.cache_is_reset,
-            )
-            rows = [{"prompt": p.text, "output_tokens_count": p.output_tokens} for p in prompts]
-            return [Dataset.from_list(rows)]
+        job = self._job
         tokenizer = functools.partial(load_tokenizer, job.target.tokenizer)
         # Levels add their number to the seed, so the seeds of two repeats must lie far apart.
         seeds = random.Random(job.seed)

@@ -36,18 +36,18 @@ def level_of(benchmark: Any, tokens_due: Mapping[str, int]) -> LoadLevel:
         window=(opens, max(opens, benchmark.end_time - origin)),
         concurrency=strategy.requests_limit if rate is None else None,
         rate=rate,
-        reported=_reported(benchmark.metrics),
+        reported=reported(benchmark.metrics),
     )
 
 
-def raw_json(report: Any) -> str:
-    """Return the report with every summary, but only a few records of each status."""
+def files_of(report: Any) -> dict[str, str]:
+    """Return the report's file, with every summary, but only a few records of each status."""
     slim = []
     for benchmark in report.benchmarks:
         few = {name: getattr(benchmark.requests, name)[:_RECORDS_KEPT] for name in _STATUSES}
         requests = benchmark.requests.model_copy(update=few)
         slim.append(benchmark.model_copy(update={"requests": requests}))
-    return str(report.model_copy(update={"benchmarks": slim}).model_dump_json())
+    return {"guidellm.json": report.model_copy(update={"benchmarks": slim}).model_dump_json()}
 
 
 def _request(record: Any, status: RequestStatus, origin: float, is_open_loop: bool) -> Request:
@@ -69,7 +69,7 @@ def _request(record: Any, status: RequestStatus, origin: float, is_open_loop: bo
     )
 
 
-def _reported(metrics: Any) -> dict[str, float]:
+def reported(metrics: Any) -> dict[str, float]:
     """Return each plain number, and each distribution's mean over the successful requests."""
     figures = {}
     for name, value in metrics:

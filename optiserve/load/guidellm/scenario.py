@@ -10,9 +10,10 @@ from optiserve.config.benchmark import TEXT_ROUTES
 from optiserve.config.workload import Workload
 from optiserve.load.guidellm.job import Job
 from optiserve.records.errors import InputError
+from optiserve.records.traffic import Load
 
 
-def scenario_of(job: Job) -> Any:
+def scenario_of(job: Job, load: Load | None = None) -> Any:
     """Return GuideLLM's `BenchmarkScenario`, or raise `InputError` for a refused option."""
     run, target = job.run, job.target
     body: dict[str, object] = {}
@@ -20,11 +21,11 @@ def scenario_of(job: Job) -> Any:
         body["temperature"] = run.temperature
         # A model past its end emits special tokens, and a later turn's history must hold them.
         body["skip_special_tokens"] = False
-    load = {"profile": run.profile, "constraints": list(run.constraints), "data": list(run.data)}
+    own = {"profile": run.profile, "constraints": list(run.constraints), "data": list(run.data)}
     limits = job.slo.limits if job.slo else {}
     slo_ms = {f"{name.replace('e2e', 'e2el')}_ms": 1000 * limit for name, limit in limits.items()}
     spec = {
-        **(load if run.workload is None else _load_of(run.workload)),
+        **(_load_of(run.workload, load) if run.workload and load else own),
         "backend": {
             "kind": "openai_http",
             "target": target.base_url,
@@ -61,21 +62,11 @@ def scenario_of(job: Job) -> Any:
         ) from None
 
 
-def _load_of(workload: Workload) -> dict[str, object]:
-    profile: dict[str, object] = {"kind": "concurrent", "streams": workload.concurrency}
-    if workload.rate is not None:
-        profile = {"kind": "poisson", "rate": workload.rate}
-    data: dict[str, object]
-    if workload.dataset is not None:
-        # This entry only appears in the report, since `prompts.py` reads the file.
-        data = {"kind": "json_file", "path": workload.dataset}
-    else:
-        shared = workload.shared_prefix_tokens
-        data = {
-            "kind": "synthetic_text",
-            "prompt_tokens": (workload.prompt_tokens or 0) - shared,
-            "output_tokens": workload.output_tokens,
-            **({"prefix_tokens": shared, "prefix_count": 1} if shared else {}),
-        }
-    constraints = [{"kind": "max_requests", "count": workload.request_count}]
+def _load_of(workload: Workload, load: Load) -> dict[str, object]:
+    """Return the options that come nearest to a workload, which only its report shows."""
+    profile: dict[str, object] = {"kind": "concurrent", "streams": load.streams}
+    if load.rate is not None:
+        profile = {"kind": "poisson", "rate": load.rate}
+    constraints = [{"kind": "max_requests", "count": load.requests}]
+    data = {"kind": "in_memory_dict_list", "data": [workload.model_dump(exclude_defaults=True)]}
     return {"profile": profile, "constraints": constraints, "data": [data]}

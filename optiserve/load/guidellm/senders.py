@@ -1,6 +1,5 @@
 """What runs inside GuideLLM's sender processes. It must stay quick to import."""
 
-import asyncio
 import os
 import random
 import time
@@ -19,8 +18,6 @@ from pydantic import PrivateAttr
 from optiserve.load.stream import Reply, event_of, refusal
 from optiserve.records.request import STOPPED_EARLY
 
-ADAPTER_COLUMN = "adapter"
-_adapter: ContextVar[str | None] = ContextVar("adapter", default=None)
 _reply: ContextVar[Reply] = ContextVar("reply")
 
 
@@ -33,7 +30,7 @@ class RequestFailed(Exception):
 class Backend(OpenAIHTTPBackend):  # type: ignore[misc]
     """Times tokens that have no text, and keeps the server's message when it refuses a request.
 
-    It also sends each request to the LoRA adapter that it names, and never through a proxy.
+    It never sends through a proxy.
     """
 
     async def process_startup(self) -> None:
@@ -43,7 +40,6 @@ class Backend(OpenAIHTTPBackend):  # type: ignore[misc]
         self._async_client.event_hooks["response"].append(_raise_if_refused)
 
     async def resolve(self, request: Any, *context: Any) -> AsyncIterator[Any]:
-        _adapter.set(request.columns.get(ADAPTER_COLUMN, [None])[0])
         _reply.set(reply := Reply())
         async for response, info in super().resolve(request, *context):
             if response is not None and reply.last is not None:
@@ -60,9 +56,6 @@ class Backend(OpenAIHTTPBackend):  # type: ignore[misc]
             reply.add(event_of(line), time.time())
             yield line
 
-    async def default_model(self) -> str:
-        return _adapter.get() or str(await super().default_model())
-
 
 async def _raise_if_refused(response: httpx.Response) -> None:
     if response.is_error:
@@ -77,24 +70,18 @@ class OnePoissonStream(AsyncPoissonStrategy):  # type: ignore[misc]
     the same whole schedule, and a shared counter deals out its arrivals.
     """
 
-    count: int | None = None
-    """If set, exactly this many arrive, the last of them at `count / rate`."""
-
     _arrivals: list[float] = PrivateAttr(default_factory=list)
     _gaps: random.Random | None = PrivateAttr(None)
 
     async def next_request_time(self, worker_index: int) -> float:
         start: float = await self.get_processes_start_time()
         number: int = self.next_request_index()
-        if self.count is not None and number > self.count:
-            await asyncio.Event().wait()
         return start + self._arrival(number)
 
     def _arrival(self, number: int) -> float:
         if self._gaps is None:
             self._gaps = random.Random(self.random_seed)
         arrivals = self._arrivals
-        while len(arrivals) < (self.count or number):
+        while len(arrivals) < number:
             arrivals.append(sum(arrivals[-1:]) + self._gaps.expovariate(self.rate))
-        stretch = 1.0 if self.count is None else self.count / self.rate / arrivals[-1]
-        return stretch * arrivals[number - 1]
+        return arrivals[number - 1]
