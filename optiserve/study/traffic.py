@@ -10,6 +10,7 @@ from optiserve.load.registry import GENERATORS
 from optiserve.plan.model import read_model
 from optiserve.records.errors import InputError
 from optiserve.records.traffic import Profile
+from optiserve.traffic.datasets.tokenizer_folder import served_tokenizer
 from optiserve.traffic.workload import Traffic
 
 _TEMPLATE_TOKENS = 32
@@ -19,7 +20,8 @@ _TEMPLATE_TOKENS = 32
 def study_traffic(config: StudyConfig, known: Mapping[str, Traffic] = {}) -> dict[str, Traffic]:
     """Return the traffic of each run that has a workload. Raises `InputError` for a bad one.
 
-    What is `known` of the same study is read again only if the context has changed.
+    What is `known` of the same study is read again only if the context has changed, or if a
+    dataset's tokenizer has been downloaded since.
     """
     runs = config.benchmark.runs
     varies = any(run.workload and not run.workload.fixed_lengths for run in runs)
@@ -86,9 +88,10 @@ def _read(
     assert run.workload is not None
     if context and run.request_format != TEXT_ROUTES[0]:
         context = max(context - _TEMPLATE_TOKENS, 1)
-    if known is not None and known.context == context:
+    has_text = any(part.dataset for part in run.workload.parts)
+    tokenizer = served_tokenizer(config) if has_text else None
+    if known is not None and (known.context, known.model) == (context, tokenizer):
         return known
-    tokenizer = str(config.server.get("tokenizer") or config.model)
     return Traffic(_as_sent(config, run.workload), context, tokenizer, config.env)
 
 

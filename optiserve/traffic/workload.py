@@ -33,7 +33,7 @@ class Traffic:
         model: str | None = None,
         env: Mapping[str, str] = {},
     ) -> None:
-        self.context = context
+        self.context, self.model = context, model
         self._shares = workload.shares
         self._sources = [_source(part, context, model, env) for part in workload.parts]
         self.workload = self._paced(workload)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TextIO
 
 from optiserve.records.errors import InputError
 from optiserve.traffic.datasets import names
-from optiserve.traffic.datasets.limits import MAX_ROW, over_limit
+from optiserve.traffic.datasets.limits import MAX_ROW
+from optiserve.traffic.traces.files import over_limit
 
 _SEPARATORS = "\t,;|"
 _HEADER_LINES = 50

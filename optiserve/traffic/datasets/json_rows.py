@@ -9,8 +9,9 @@ from typing import Any, TextIO
 from optiserve.records.errors import InputError
 from optiserve.traffic.datasets import names
 from optiserve.traffic.datasets.conversation import Unusable, conversation_of
-from optiserve.traffic.datasets.limits import MAX_ROW, over_limit
+from optiserve.traffic.datasets.limits import MAX_ROW
 from optiserve.traffic.datasets.messages import role_of
+from optiserve.traffic.traces.files import over_limit
 
 _BETWEEN = re.compile(r"(?:[\s,:\x00\x1a\ufeff]+|(?://|#|```)[^\n]*|/\*.*?\*/)*+", re.DOTALL)
 """What may stand around the rows: punctuation, comments and a Markdown fence."""

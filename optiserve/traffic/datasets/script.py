@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from optiserve.records.traffic import Message, Span
 from optiserve.traffic.datasets.conversation import Conversation
-from optiserve.traffic.datasets.tokens import Tokens, encode
+from optiserve.traffic.datasets.tokens import Tokens, encode, most_tokens
 from optiserve.traffic.sharing import spans_of_blocks
 
 _BLOCK = 16
@@ -30,6 +30,8 @@ class Step(NamedTuple):
 
     messages: int
     prompt_tokens: int
+    most_tokens: int
+    """The room that its prompt is given in the context, which is more if its length is a guess."""
     output_tokens: int | None
     """What the row states, or else the length of its recorded answer."""
 
@@ -61,11 +63,16 @@ def scripts_of(
     for conversation, messages in zip(conversations, whole, strict=True):
         tokens = list(itertools.islice(encoded, len(messages)))
         ends = list(itertools.accumulate(len(each) + len(_LINE_BREAK) for each in tokens))
+        most = list(
+            itertools.accumulate(0 if tokenizer else most_tokens(m.content) for m in messages)
+        )
         steps = []
         for index in conversation.answers:
             recorded = len(tokens[index]) if conversation.messages[index].content else 0
             prompt_tokens = max(ends[index - 1] - len(_LINE_BREAK), 1)
-            steps.append(Step(index, prompt_tokens, conversation.output_tokens or recorded or None))
+            output_tokens = conversation.output_tokens or recorded or None
+            room = max(most[index - 1], prompt_tokens)
+            steps.append(Step(index, prompt_tokens, room, output_tokens))
         all_steps.append(tuple(steps))
         blocks.append(_block_ids(tokens[: steps[-1].messages]))
     spans = spans_of_blocks(blocks, _BLOCK, [steps[-1].prompt_tokens for steps in all_steps])

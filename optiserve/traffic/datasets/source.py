@@ -13,6 +13,7 @@ from optiserve.records.traffic import Profile, Session, Turn
 from optiserve.traffic.arrivals import schedule
 from optiserve.traffic.datasets.sample import Sample
 from optiserve.traffic.datasets.script import Script, Step, scripts_of
+from optiserve.traffic.datasets.tokenizer_folder import FILE
 from optiserve.traffic.datasets.tokens import BYTES_PER_TOKEN, find_tokenizer
 from optiserve.traffic.draws import counts, draws
 from optiserve.traffic.sharing import prefix_reuse
@@ -20,12 +21,13 @@ from optiserve.traffic.source import Ask
 from optiserve.traffic.statistics import spread_of
 
 REPEATED = "repeat another row's prompt"
+_EXACT = f"For exact lengths, set server.tokenizer to a folder that has the model's {FILE}."
 _MOST_LEFT_OUT = 0.9
 """A dataset is refused if more than this share of its rows does not fit the context."""
 _ADDED_TO_A_PROMPT, _ADDED_TO_A_MESSAGE = 8, 6
 """The tokens of the context that are kept free for a lap's tag, and for a chat template's marks."""
-_ESTIMATE_MARGIN = 1.25
-"""Without a tokenizer, a prompt must fit the context even if it is this much longer."""
+_MOST_ALIKE = 0.5
+"""Conversations are not cut to their first turns if more than this share would then be repeats."""
 
 
 class DatasetSource:
@@ -59,6 +61,14 @@ class DatasetSource:
 
     def check(self) -> None:
         """Raise `InputError` if the dataset can be described but not sent."""
+        sample = self._sample
+        alike = min(self.profile.skipped.get(REPEATED, 0), sample.shortened)
+        if self._most_turns == 1 and alike > _MOST_ALIKE * sample.readable:
+            raise InputError(
+                f"{self._requests.dataset}: `vllm bench serve` cannot send sessions, and the first "
+                f"turns of {alike:,} of its {sample.readable:,} rows repeat another's.\n"
+                "Set benchmark.engine to guidellm, which sends whole conversations."
+            )
         if self._has_lengths:
             return
         rows = zip(self._sample.rows, self._all, strict=True)
@@ -106,8 +116,8 @@ class DatasetSource:
 
     def _room(self, step: Step) -> int:
         """Return the longest answer that the context surely holds after this prompt."""
-        prompt = round(step.prompt_tokens * (1 if self._tokenizer else _ESTIMATE_MARGIN))
-        return self._context - prompt - _ADDED_TO_A_PROMPT - _ADDED_TO_A_MESSAGE * step.messages
+        added = _ADDED_TO_A_PROMPT + _ADDED_TO_A_MESSAGE * step.messages
+        return self._context - step.most_tokens - added
 
     def _keep_what_fits(self) -> Profile:
         """Fill `_scripts` with the requests that fit the context, and describe them."""
@@ -124,12 +134,14 @@ class DatasetSource:
                 cut += len(script.steps) - fitting
             else:
                 too_long.append(row.place)
-        reason = f"are longer than the context of {self._context:,} tokens"
+        verb = "are" if self._tokenizer else "may be"
+        reason = f"{verb} longer than the context of {self._context:,} tokens"
         if len(too_long) > _MOST_LEFT_OUT * len(self._all):
             raise InputError(
                 f"{self._requests.dataset}: {len(too_long) / len(self._all):.0%} of its rows "
                 f"{reason}, with their answers. One is {_earliest(too_long)}.\n"
                 "Raise server.max-model-len, or lower workload.output_tokens."
+                + ("" if self._tokenizer else f" {_EXACT}")
             )
         sample = self._sample
         scale = sample.readable / sum(row.copies for row in sample.rows)
@@ -160,10 +172,10 @@ class DatasetSource:
                 "measured and sent. The lengths, repeats and turns are estimated from it."
             )
         if self._tokenizer is None:
-            why = (
-                f"{self._model} has no tokenizer.json here" if self._model else "no model is named"
-            )
+            why = f"{self._model} has no {FILE} here" if self._model else "no model is named"
             yield f"The lengths are estimated at {BYTES_PER_TOKEN} bytes a token, as {why}."
+            if cut or len(self._scripts) < len(self._all):
+                yield f"So a request is left out unless it would fit in any case. {_EXACT}"
         if requests.prompt_tokens:
             yield "The prompts keep their own lengths, whatever `prompt_tokens` says."
         if cut:
@@ -178,7 +190,10 @@ class DatasetSource:
         if media := sum(row.conversation.has_media for row in sample.rows):
             yield f"Rows whose images, sounds or files are not sent: {round(scale * media):,}."
         if lost := [row.place for row in sample.rows if row.has_lost_characters]:
-            yield f"Some characters could not be decoded, as in {_earliest(lost)}."
+            yield (
+                f"Some characters could not be decoded, as in {_earliest(lost)}. "
+                "Save the file as UTF-8."
+            )
 
 
 def _earliest(places: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Turns text into tokens with the model's tokenizer, or into an estimate of them without one."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -8,13 +9,15 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from optiserve.config.settings import HUB_ID
+from optiserve.traffic.datasets.tokenizer_folder import FILE, tokenizer_folder
 
 Tokens = NDArray[np.uint32]
 
-_FILE = "tokenizer.json"
 BYTES_PER_TOKEN = 4
 """About what English prose has, in UTF-8. Code and numbers have fewer."""
+_PLAIN = b" abcdefghijklmnopqrstuvwxyz"
+_LEAST_PLAIN_BYTES = 3
+"""Plain words take at least so many bytes a token. Any other byte may be a token of its own."""
 _PIECE = 20_000
 """A text is encoded in pieces of about so many characters, since each takes 100 bytes meanwhile."""
 _BATCH = 32
@@ -24,11 +27,7 @@ def find_tokenizer(model: str | None) -> tokenizers.Tokenizer | None:
     """Return the tokenizer in a model's folder or in the Hub's local cache, if there is one."""
     if not model:
         return None
-    file: object = str(Path(model, _FILE).expanduser())
-    if not Path(model).expanduser().is_dir() and HUB_ID.fullmatch(model):
-        from huggingface_hub import try_to_load_from_cache
-
-        file = try_to_load_from_cache(model, _FILE)
+    file = Path(tokenizer_folder(model), FILE).expanduser()
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(file))
         tokenizer.no_truncation()
@@ -47,6 +46,13 @@ def encode(texts: Iterable[str], tokenizer: tokenizers.Tokenizer | None) -> Iter
     pieces = ((index, piece) for index, text in enumerate(texts) for piece in _pieces(text))
     for _, parts in itertools.groupby(_encoded(pieces, tokenizer), key=lambda each: each[0]):
         yield np.concatenate([tokens for _, tokens in parts])
+
+
+def most_tokens(text: str) -> int:
+    """Return a length that the usual tokenizers stay under, also for numbers and other scripts."""
+    raw = text.encode()
+    others = len(raw.translate(None, _PLAIN))
+    return others + math.ceil((len(raw) - others) / _LEAST_PLAIN_BYTES)
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -96,6 +96,19 @@ def test_an_accent_far_into_a_legacy_file_is_read(tmp_path):
     assert "Windows-1252" in source.profile.notes[0]
 
 
+def test_a_character_that_cannot_be_decoded_is_pointed_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "CHUNK", 8)
+    source = source_of(tmp_path, b"Plain at first\nCaf\xe9 later\n", "a.txt", output_tokens=4)
+    assert "could not be decoded, as in line 2. Save the file as UTF-8." in source.profile.notes[-1]
+
+
+def test_a_file_that_starts_as_ascii_is_read_as_utf_8(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "CHUNK", 40)
+    source = source_of(tmp_path, lines({"prompt": "Name rivers."}) * 3 + '"Grüße"', output_tokens=4)
+    assert prompts(source) == ["Grüße", "Name rivers."]
+    assert not any("Unicode" in note or "decoded" in note for note in source.profile.notes)
+
+
 def workbook():
     with zipfile.ZipFile(saved := io.BytesIO(), "w") as archive:
         archive.writestr(zipfile.ZipInfo("sheet.xml"), "<prompt/>")

@@ -42,20 +42,6 @@ def test_lengths_are_counted_with_the_model_s_tokenizer(tmp_path, model):
     assert not any("estimated" in note for note in source.profile.notes)
 
 
-def test_the_tokenizer_is_found_in_the_hub_s_cache(tmp_path, monkeypatch):
-    home = tmp_path / "hub" / "models--some--model"
-    write_model(home / "snapshots" / "abc")
-    (home / "refs").mkdir()
-    (home / "refs" / "main").write_text("abc")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(home.parent))
-    counted, estimated = (
-        source_of(tmp_path, "x" * 400, "a.txt", model=name).profile
-        for name in ("some/model", "other/model")
-    )
-    assert (counted.prompt_tokens.max, estimated.prompt_tokens.max) == (400, 100)
-    assert "estimated at 4 bytes a token, as other/model has no" in estimated.notes[0]
-
-
 def test_spans_say_what_the_texts_share_to_within_a_block(tmp_path, model):
     generator = random.Random(0)
     documents = ["".join(generator.choices("abcdef ", k=size)) for size in (100, 300)]
@@ -134,7 +120,7 @@ def test_no_drawn_answer_passes_the_context(tmp_path, model):
 
 
 def test_a_dataset_that_does_not_fit_the_context_is_refused(tmp_path):
-    with pytest.raises(InputError, match="100% of its rows are longer than the context of 64"):
+    with pytest.raises(InputError, match="100% of its rows may be longer than the context of 64"):
         source_of(tmp_path, "long " * 100, "a.txt", context=64, output_tokens=4)
 
 
