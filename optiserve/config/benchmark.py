@@ -196,6 +196,11 @@ def _check_options(run: BenchmarkRun, generators: Generators, *place: str | int)
             remedy = f"Use `{spec.option_keys[0]}`, or set" if len(spec.option_keys) == 1 else "Set"
             title = generators.known[other].title
             raise Problem(f"is for {title}. {remedy} benchmark.engine to {other}.", *place, key)
+    if run.workload is not None:
+        try:
+            spec.check_workload(run)
+        except Problem as problem:
+            raise Problem(str(problem), *place, "workload", *problem.path) from None
     if run.workload is None and not spec.option_keys:
         raise Problem("needs a workload.", *place)
     if run.workload is None and not all(getattr(run, key) for key in spec.required_keys):

@@ -5,9 +5,13 @@ import json
 
 import pytest
 
+from optiserve.config.benchmark import BenchmarkRun
 from optiserve.records.errors import InputError
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.study.traffic import study_traffic, traffic_notices
+from optiserve.traffic.workload import load_of
 from tests.load.driver import Driver, serve, statuses, workload
+from tests.traffic.datasets.reading import chat, lines
 
 
 def options_given(standin):
@@ -77,14 +81,62 @@ def test_a_crash_is_blamed_on_the_client_with_its_cause(standin):
     assert failed.value.failure.kind == FailureKind.CLIENT_FAILED
 
 
+def test_burstiness_reaches_the_tool(bench, standin):
+    with serve(standin) as url:
+        (level,) = bench.run(url, workload(rate=200, burstiness=0.25)).levels
+    assert options_given(standin)["--burstiness"] == ["0.25"]
+    assert statuses(level) == {"ok": 8}
+
+
 @pytest.mark.slow
-def test_a_dataset_in_the_hub_s_layout_is_loaded_by_its_library(standin, tmp_path):
-    folder = tmp_path / "questions"
-    folder.mkdir()
-    (folder / "train.jsonl").write_text('{"question": "Why is the sky blue?"}\n')
-    bench = Driver("vllm", standin, HF_HOME=str(tmp_path / "hub"), HF_HUB_OFFLINE="1")
-    with bench, serve(standin) as url:
-        bench.run(url, workload(dataset=str(folder), output_tokens=2, requests=1))
-        with pytest.raises(InputError, match="Cannot load the dataset nobody/nothing"):
-            bench.run(url, workload(dataset="nobody/nothing", output_tokens=2))
-    assert [request["prompt"] for request in standin.requests()] == ["Why is the sky blue?"]
+def test_lengths_that_vary_are_sent_as_drawn(bench, standin):
+    sizes = {"prompt_tokens": {"median": 90, "p95": 300}, "output_tokens": {"mean": 6, "stdev": 3}}
+    options = workload(1, shared_prefix_tokens=32, **sizes)
+    with serve(standin) as url:
+        (level,) = bench.run(url, options, seed=5).levels
+    drawn = load_of(BenchmarkRun(name="test", **options), 5)
+    lengths = [
+        (each.turns[0].prompt_tokens, each.turns[0].output_tokens) for each in drawn.sessions
+    ]
+    assert len(set(lengths)) == 8
+    assert [(r.prompt_tokens, r.output_tokens) for r in level.requests] == lengths
+    assert [request["cached_tokens"] for request in standin.requests()] == [0] + [32] * 7
+
+
+def test_of_conversations_the_first_turns_are_sent_and_a_notice_says_so(standin, tmp_path):
+    rows = ({"messages": chat(f"Why {n}?", "Because.", "Go on", system="Be brief.")} for n in "abc")
+    (path := tmp_path / "talks.jsonl").write_text(lines(*rows))
+    options = workload(dataset=str(path), requests=3)
+    with Driver("vllm", standin, study=options) as bench, serve(standin) as url:
+        bench.run(url, options)
+    sent = sorted(request["prompt"] for request in standin.requests())
+    assert sent == [f"Be brief.\nWhy {n}?" for n in "abc"]
+    (notice,) = traffic_notices(study_traffic(bench.config))
+    assert "3 requests used" in notice
+    assert "Conversations of which only the first turn is sent: 3." in notice
+
+
+def test_conversations_that_open_alike_are_not_cut_to_one_prompt(standin, tmp_path):
+    rows = ({"messages": chat("Hello", "Hi.", f"Why {n}?")} for n in "abc")
+    (path := tmp_path / "talks.jsonl").write_text(lines(*rows))
+    bench = Driver("vllm", standin, study=workload(dataset=str(path), output_tokens=4))
+    with pytest.raises(InputError, match=r"(?s)cannot send sessions.* 2 of its 3 rows.*guidellm"):
+        study_traffic(bench.config)
+
+
+SIZES = {"prompt_tokens": 64, "output_tokens": 4}
+
+
+@pytest.mark.parametrize(
+    ("keys", "key", "what"),
+    [
+        ({"trace": __file__}, "trace", "replay a trace"),
+        ({"mix": [{"name": "a", "share": 1, **SIZES}]}, "mix", "send a mix"),
+        ({**SIZES, "turns": {"mean": 3, "stdev": 1}}, "turns", "send sessions"),
+        ({"dataset": __file__, "think_time": "2s"}, "think_time", "send sessions"),
+        ({**SIZES, "shared_prefix_tokens": 8, "prefix_groups": 2}, "prefix_groups", "warm"),
+    ],
+)
+def test_what_the_tool_cannot_send_is_refused_by_name(standin, keys, key, what):
+    with pytest.raises(InputError, match=rf"workload\.{key}.*cannot {what}.*engine to guidellm"):
+        Driver("vllm", standin, study={"workload": {**keys, "load": {"rate": 1}}})

@@ -111,9 +111,11 @@ def _workload_options(workload: Workload, folder: Path) -> dict[str, FlagValue]:
         chosen["max-concurrency"] = workload.concurrency
     else:
         chosen["request-rate"] = workload.rate
+    if workload.burstiness:
+        chosen["burstiness"] = workload.burstiness
     if workload.adapters:
         chosen |= {"lora-modules": list(workload.adapters), "lora-assignment": "round-robin"}
-    if workload.dataset is not None:
+    if workload.fixed_lengths is None:
         return chosen | {
             "dataset-name": "custom",
             "dataset-path": str(folder / PROMPTS_FILE),
@@ -121,11 +123,12 @@ def _workload_options(workload: Workload, folder: Path) -> dict[str, FlagValue]:
             "skip-chat-template": True,
             "disable-shuffle": True,
         }
+    prompt_tokens, output_tokens = workload.fixed_lengths
     return chosen | {
         "dataset-name": "random",
         "random-prefix-len": workload.shared_prefix_tokens,
-        "random-input-len": (workload.prompt_tokens or 0) - workload.shared_prefix_tokens,
-        "random-output-len": workload.output_tokens,
+        "random-input-len": prompt_tokens - workload.shared_prefix_tokens,
+        "random-output-len": output_tokens,
     }
 
 

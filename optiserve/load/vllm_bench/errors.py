@@ -10,9 +10,9 @@ import httpx
 from optiserve.config.fields import listed
 from optiserve.load.stream import refusal
 from optiserve.load.vllm_bench.arguments import output_length
+from optiserve.load.vllm_bench.prompts import Prompt
 from optiserve.records.candidate import FlagValue
 from optiserve.records.load import Target
-from optiserve.traffic.dataset import Prompt
 
 _STATUSES = {status.phrase: status.value for status in HTTPStatus if status >= 400}
 _ANSWER_SECONDS = 10.0
@@ -40,7 +40,7 @@ def explained(
         models = listed(options.get("lora-modules") or target.model)
         body = {
             "model": models[index % len(models)],
-            "prompt": prompts[index].text if prompts else [_SOME_TOKEN] * lengths[index],
+            "prompt": prompts[index].prompt if prompts else [_SOME_TOKEN] * lengths[index],
             "max_tokens": prompts[index].output_tokens if prompts else output_length(options),
             "stream": True,
             **json.loads(str(options.get("extra-body", "{}"))),

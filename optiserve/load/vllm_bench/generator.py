@@ -15,27 +15,24 @@ from urllib.parse import urlsplit
 
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.secrets import Redactor
-from optiserve.config.workload import Workload
 from optiserve.load.client import PROGRESS_SECONDS, Bottleneck, bypass_proxy
 from optiserve.load.generator import BaseGenerator, timed_out
 from optiserve.load.timeouts import IMPORT_SECONDS
 from optiserve.load.tokenizer import REMEDY, is_standard
 from optiserve.load.vllm_bench import arguments, errors, report
+from optiserve.load.vllm_bench.prompts import has_varied_lengths, prompts_of, vocabulary
 from optiserve.processes.process import Process
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.load import LoadResult, Target, Tokenizer
 from optiserve.records.request import STOPPED_EARLY
-from optiserve.traffic import dataset
 
 TITLE = "`vllm bench serve`"
 _REMEDY = "It is one process; with benchmark.engine: guidellm the load is spread over several."
 _RELAY = "optiserve.load.vllm_bench.relay"
 _LOAD_BEGINS = "Starting main benchmark run"
 _PROGRESS_BAR = re.compile(r"\| *(\d+)/(\d+) \[")
-_DOWNLOAD_SECONDS = 3600.0
-"""The limit on downloading a dataset from the Hub, which is outside a run's own."""
 _OWN_TOKENIZER = {"tokenizer", "tokenizer-mode", "skip-tokenizer-init"}
 _CAUSE = re.compile(r"[\w.]*(Error|Exception)\b|.*: error: ")
 _REFUSAL = re.compile(r"(Value|FileNotFound|NotImplemented)Error\b|.*: error: ")
@@ -52,14 +49,11 @@ class VllmBench(BaseGenerator):
         super().__init__(*args)
         self._command = [*self._vllm_command, "bench", "serve"]
         self._process: Process | None = None
-        self._downloads: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
     def close(self) -> None:
         self.abandon()
         if (process := self._process) is not None:
             process.stop()
-        while self._downloads:
-            self._downloads.popitem()[1].cleanup()
 
     def _send(
         self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
@@ -75,11 +69,9 @@ class VllmBench(BaseGenerator):
     ) -> LoadResult:
         options = arguments.options(target, run, seed, self._config, folder)
         tokens_due = [arguments.forced_length(options)]
-        prompts = []
-        if run.workload is not None and run.workload.dataset is not None:
-            prompts = self._draw(run.workload, seed, target.cache_is_reset)
-            rows = ({"prompt": p.text, "output_tokens": p.output_tokens} for p in prompts)
-            (folder / arguments.PROMPTS_FILE).write_text("\n".join(map(json.dumps, rows)))
+        if prompts := prompts_of(run, seed, target):
+            with (folder / arguments.PROMPTS_FILE).open("w") as file:
+                file.writelines(json.dumps(prompt._asdict()) + "\n" for prompt in prompts)
             tokens_due = [prompt.output_tokens for prompt in prompts]
 
         needs_hub = options.get("dataset-name", "random") not in ("random", "custom")
@@ -126,6 +118,8 @@ class VllmBench(BaseGenerator):
     def _try_tokenizer(self, tokenizer: Tokenizer) -> None:
         """If the files leave a doubt, run the tool once with no server to send to."""
         runs = self._config.benchmark.runs
+        if any(has_varied_lengths(run.workload) for run in runs):
+            vocabulary(tokenizer)
         if all(run.args.keys() & _OWN_TOKENIZER for run in runs) or is_standard(tokenizer):
             return
         # The port is ours and does not listen. The tool counts a refused request as a result.
@@ -164,25 +158,6 @@ class VllmBench(BaseGenerator):
             if process.poll() != 0 and self._abandoned.is_set():
                 raise _Abandoned
         return process
-
-    def _draw(self, workload: Workload, seed: int, cache_is_reset: bool) -> list[dataset.Prompt]:
-        source = str(workload.dataset)
-        if dataset.is_on_hub(source):
-            source = self._download(source)
-        return dataset.draw_prompts(
-            source, workload.output_tokens, workload.request_count, seed, cache_is_reset
-        )
-
-    def _download(self, name: str) -> str:
-        folder = self._downloads.get(name) or tempfile.TemporaryDirectory(prefix="optiserve-data-")
-        self._downloads[name] = folder
-        saved = Path(folder.name, f"{Path(name).name}.jsonl")
-        if not saved.exists():
-            argv = [sys.executable, "-P", "-m", dataset.__name__, name, str(saved)]
-            process = self._wait_for(argv, self._python_environment(), _DOWNLOAD_SECONDS)
-            if process.poll() != 0:
-                raise InputError(self._redactor.text("\n".join(process.tail()[-2:])))
-        return str(saved)
 
     def _environment_for(self, target: Target, needs_hub: bool) -> dict[str, str]:
         environment = bypass_proxy(self._environment, urlsplit(target.base_url).hostname or "")

@@ -31,12 +31,21 @@ _METRICS = """
 _LATENCY_METRIC = re.compile(r"(median|std|p\d+(\.\d+)?)_(ttft|tpot|itl|e2el)_ms")
 _RESERVED = {"backend", "model", "host", "port", "base-url", "save-result", "append-result"}
 _RESERVED |= {"result-dir", "result-filename", "save-detailed"}
+_CANNOT_SEND = {
+    "trace": (None, "replay a trace"),
+    "mix": (None, "send a mix of classes"),
+    "turns": (1, "send sessions of several turns"),
+    "think_time": (None, "send sessions, or pause between their turns"),
+    "prefix_groups": (1, "warm the cache with several shared prefixes"),
+}
+"""The keys of a workload that are refused, each with the value that asks for nothing special."""
 
 
 class VllmBenchSpec(GeneratorSpec[StudyConfig, BenchmarkRun]):
     title = TITLE
     create = VllmBench
     metrics = _METRICS.split()
+    sends_sessions = False
     option_keys = ("args",)
     option_limits = (
         (r"\w+_num_prefixes", limits.MAX_REQUESTS),
@@ -48,6 +57,12 @@ class VllmBenchSpec(GeneratorSpec[StudyConfig, BenchmarkRun]):
 
     def read_options(self, key: str, written: dict[str, FlagValue]) -> dict[str, FlagValue]:
         return _normalise(written)
+
+    def check_workload(self, run: BenchmarkRun) -> None:
+        for key, (harmless, what) in _CANNOT_SEND.items():
+            if (value := getattr(run.workload, key)) and value != harmless:
+                remedy = "Set benchmark.engine to guidellm."
+                raise Problem(f"{TITLE} cannot {what}. {remedy}", key)
 
     def demand(self, run: BenchmarkRun) -> Demand:
         count = max(limits.amounts([run.args], "num-prompts"), default=DEFAULT_PROMPTS)
