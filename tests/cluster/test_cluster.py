@@ -14,9 +14,11 @@ from optiserve.cluster.connection import existing_ray
 from optiserve.cluster.datasets import local_files, relocate
 from optiserve.cluster.placement import cluster_nodes
 from optiserve.cluster.pool import ray_workers
+from optiserve.config.workload import Workload
 from optiserve.engines.vllm.engine import VllmEngine
 from optiserve.records.errors import InputError
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.traffic.workload import Traffic
 from tests.cluster.ray_cluster import ray_cluster
 from tests.engines.vllm.rig import study_of
 
@@ -119,10 +121,15 @@ def test_workers_reserve_like_gpus_and_get_their_nodes_environment(standin, clus
 
 @pytest.mark.slow
 def test_a_dataset_reaches_a_worker_that_cannot_see_it(standin, cluster, tmp_path, monkeypatch):
+    """A workload travels as the requests drawn from it, and a tool's own dataset as a file."""
     prompts = [f"question number {number}" for number in range(4)]
     (tmp_path / "d.jsonl").write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts))
     workload = {"dataset": str(tmp_path / "d.jsonl"), "output_tokens": 4, "requests": 4}
-    sections = {"workload": {**workload, "load": {"concurrency": 2}}}
+    workload["load"] = {"concurrency": 2}
+    args = {"dataset-name": "custom", "dataset-path": workload["dataset"], "custom-output-len": 4}
+    runs = [{"name": "own", "args": {**args, "num-prompts": 4}}]
+    sections = {"workload": None, "benchmark": {"engine": "vllm", "runs": runs}}
+    traffic = Traffic(Workload(**workload))
     monkeypatch.setattr("optiserve.cluster.ray_worker._CHUNK_BYTES", 32)
     monkeypatch.chdir(tmp_path)
 
@@ -133,10 +140,13 @@ def test_a_dataset_reaches_a_worker_that_cannot_see_it(standin, cluster, tmp_pat
         assert local_files(run) == ["/proc/self/cwd/d.jsonl"]
         for seed in range(2):
             await worker.measure(run, seed)
+        (tmp_path / "d.jsonl").unlink()
+        run = run.with_value("args", {}).with_value("workload", traffic.workload)
+        await worker.measure(run.with_value("drawn", traffic.draw(traffic.workload, 2)), 2)
 
     with joined(standin, cluster.address, print, sections, max_parallel_trials=1) as (workers, run):
         asyncio.run(trial(workers[0], run))
-    assert sorted(request["prompt"] for request in standin.requests()) == sorted(prompts * 2)
+    assert sorted(request["prompt"] for request in standin.requests()) == sorted(prompts * 3)
 
 
 @pytest.mark.slow

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import sys
 
 import pytest
 
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.records.errors import InputError
 from optiserve.records.failure import FailureKind, StepFailed
+from optiserve.records.load import Tokenizer
 from optiserve.study.traffic import study_traffic, traffic_notices
 from optiserve.traffic.workload import load_of
 from tests.load.driver import Driver, serve, statuses, workload
@@ -122,6 +124,16 @@ def test_conversations_that_open_alike_are_not_cut_to_one_prompt(standin, tmp_pa
     bench = Driver("vllm", standin, study=workload(dataset=str(path), output_tokens=4))
     with pytest.raises(InputError, match=r"(?s)cannot send sessions.* 2 of its 3 rows.*guidellm"):
         study_traffic(bench.config)
+
+
+def test_a_vllm_that_cannot_read_a_file_of_prompts_is_found_before_any_load(standin):
+    script = "import sys; 'custom' in sys.argv and sys.exit('ImportError: install vllm[bench]')"
+    study, tokenizer = workload(dataset=__file__), Tokenizer(str(standin.model))
+    with Driver("vllm", standin, study=study) as whole:
+        whole.generator.check(tokenizer)
+    lacking = Driver("vllm", standin, command=[sys.executable, "-c", script], study=study)
+    with lacking, pytest.raises(InputError, match=r"needs vllm\[bench\] to send a dataset"):
+        lacking.generator.check(tokenizer)
 
 
 SIZES = {"prompt_tokens": 64, "output_tokens": 4}

@@ -55,14 +55,13 @@ def options(
     }
 
 
-def dry_run(base_url: str, tokenizer: Tokenizer) -> dict[str, FlagValue]:
-    """Return the options of the smallest run that loads the tokenizer and makes a prompt."""
+def dry_run(base_url: str, tokenizer: Tokenizer, folder: Path | None) -> dict[str, FlagValue]:
+    """Return the options of the smallest run, which reads its prompt from `folder` or makes it."""
     return {
         "base-url": base_url,
         "model": tokenizer.name,
         **_tokenizer_options(tokenizer),
-        "dataset-name": "random",
-        "random-input-len": 16,
+        **(_from_file(folder) if folder else {"dataset-name": "random", "random-input-len": 16}),
         "num-prompts": 1,
     }
 
@@ -116,19 +115,23 @@ def _workload_options(workload: Workload, folder: Path) -> dict[str, FlagValue]:
     if workload.adapters:
         chosen |= {"lora-modules": list(workload.adapters), "lora-assignment": "round-robin"}
     if workload.fixed_lengths is None:
-        return chosen | {
-            "dataset-name": "custom",
-            "dataset-path": str(folder / PROMPTS_FILE),
-            "custom-output-len": -1,
-            "skip-chat-template": True,
-            "disable-shuffle": True,
-        }
+        return chosen | _from_file(folder)
     prompt_tokens, output_tokens = workload.fixed_lengths
     return chosen | {
         "dataset-name": "random",
         "random-prefix-len": workload.shared_prefix_tokens,
         "random-input-len": prompt_tokens - workload.shared_prefix_tokens,
         "random-output-len": output_tokens,
+    }
+
+
+def _from_file(folder: Path) -> dict[str, FlagValue]:
+    return {
+        "dataset-name": "custom",
+        "dataset-path": str(folder / PROMPTS_FILE),
+        "custom-output-len": -1,
+        "skip-chat-template": True,
+        "disable-shuffle": True,
     }
 
 

@@ -18,9 +18,15 @@ from optiserve.config.secrets import Redactor
 from optiserve.load.client import PROGRESS_SECONDS, Bottleneck, bypass_proxy
 from optiserve.load.generator import BaseGenerator, timed_out
 from optiserve.load.timeouts import IMPORT_SECONDS
-from optiserve.load.tokenizer import REMEDY, is_standard
+from optiserve.load.tokenizer import REMEDY, SAMPLE_TEXT, is_standard
 from optiserve.load.vllm_bench import arguments, errors, report
-from optiserve.load.vllm_bench.prompts import has_varied_lengths, prompts_of, vocabulary
+from optiserve.load.vllm_bench.prompts import (
+    Prompt,
+    has_varied_lengths,
+    prompts_of,
+    vocabulary,
+    write_prompts,
+)
 from optiserve.processes.process import Process
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
@@ -31,8 +37,11 @@ from optiserve.records.request import STOPPED_EARLY
 TITLE = "`vllm bench serve`"
 _REMEDY = "It is one process; with benchmark.engine: guidellm the load is spread over several."
 _RELAY = "optiserve.load.vllm_bench.relay"
+_FOLDER = "optiserve-bench-"
 _LOAD_BEGINS = "Starting main benchmark run"
 _PROGRESS_BAR = re.compile(r"\| *(\d+)/(\d+) \[")
+_EXTRA = "vllm[bench]"
+"""The tool needs this part of vLLM to read a file of prompts, and names it if it is missing."""
 _OWN_TOKENIZER = {"tokenizer", "tokenizer-mode", "skip-tokenizer-init"}
 _CAUSE = re.compile(r"[\w.]*(Error|Exception)\b|.*: error: ")
 _REFUSAL = re.compile(r"(Value|FileNotFound|NotImplemented)Error\b|.*: error: ")
@@ -58,7 +67,7 @@ class VllmBench(BaseGenerator):
     def _send(
         self, target: Target, run: BenchmarkRun, seed: int, timeout: float, emit: Emit
     ) -> LoadResult:
-        with tempfile.TemporaryDirectory(prefix="optiserve-bench-") as folder:
+        with tempfile.TemporaryDirectory(prefix=_FOLDER) as folder:
             try:
                 return self._run_in(Path(folder), target, run, seed, timeout, emit)
             except _Abandoned:
@@ -70,8 +79,7 @@ class VllmBench(BaseGenerator):
         options = arguments.options(target, run, seed, self._config, folder)
         tokens_due = [arguments.forced_length(options)]
         if prompts := prompts_of(run, seed, target):
-            with (folder / arguments.PROMPTS_FILE).open("w") as file:
-                file.writelines(json.dumps(prompt._asdict()) + "\n" for prompt in prompts)
+            write_prompts(folder / arguments.PROMPTS_FILE, prompts)
             tokens_due = [prompt.output_tokens for prompt in prompts]
 
         needs_hub = options.get("dataset-name", "random") not in ("random", "custom")
@@ -116,22 +124,31 @@ class VllmBench(BaseGenerator):
             yield url, relay
 
     def _try_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """If the files leave a doubt, run the tool once with no server to send to."""
+        """If there is any doubt, run the tool once with no server to send to."""
         runs = self._config.benchmark.runs
         if any(has_varied_lengths(run.workload) for run in runs):
             vocabulary(tokenizer)
-        if all(run.args.keys() & _OWN_TOKENIZER for run in runs) or is_standard(tokenizer):
+        reads_file = any(run.workload and not run.workload.fixed_lengths for run in runs)
+        has_own = all(run.args.keys() & _OWN_TOKENIZER for run in runs)
+        if not reads_file and (has_own or is_standard(tokenizer)):
             return
         # The port is ours and does not listen. The tool counts a refused request as a result.
-        with socket.socket() as closed:
+        with socket.socket() as closed, tempfile.TemporaryDirectory(prefix=_FOLDER) as folder:
+            write_prompts(Path(folder, arguments.PROMPTS_FILE), [Prompt(SAMPLE_TEXT, 1)])
             closed.bind(("127.0.0.1", 0))
             url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-            argv = [*self._command, *arguments.render(arguments.dry_run(url, tokenizer))]
+            options = arguments.dry_run(url, tokenizer, Path(folder) if reads_file else None)
+            argv = [*self._command, *arguments.render(options)]
             environment = self._environment_for(Target(url, tokenizer.name, tokenizer), False)
             try:
                 process = self._wait_for(argv, environment, IMPORT_SECONDS)
             except _Abandoned:
                 return
+        if process.poll() != 0 and _EXTRA in self._cause(process):
+            raise InputError(
+                f"{TITLE} needs {_EXTRA} to send a dataset, or lengths that vary.\n"
+                "Install that beside vLLM, or set benchmark.engine to guidellm."
+            )
         if process.poll() != 0:
             raise InputError(
                 f"{TITLE} cannot make a prompt with the tokenizer {tokenizer.name}: "

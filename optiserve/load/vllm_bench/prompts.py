@@ -1,7 +1,9 @@
 """A load as the rows of the tool's `custom` dataset, for what its `random` one cannot make."""
 
 import functools
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from optiserve.config.benchmark import BenchmarkRun
@@ -42,6 +44,11 @@ def prompts_of(run: BenchmarkRun, seed: int, target: Target) -> list[Prompt]:
             for each in sessions
         ]
     return list(map(Prompt, texts, (each.turns[0].output_tokens for each in sessions)))
+
+
+def write_prompts(path: Path, prompts: Sequence[Prompt]) -> None:
+    with path.open("w") as file:
+        file.writelines(json.dumps(prompt._asdict()) + "\n" for prompt in prompts)
 
 
 @functools.cache

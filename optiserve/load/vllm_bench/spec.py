@@ -32,7 +32,7 @@ _LATENCY_METRIC = re.compile(r"(median|std|p\d+(\.\d+)?)_(ttft|tpot|itl|e2el)_ms
 _RESERVED = {"backend", "model", "host", "port", "base-url", "save-result", "append-result"}
 _RESERVED |= {"result-dir", "result-filename", "save-detailed"}
 _CANNOT_SEND = {
-    "trace": (None, "replay a trace"),
+    "trace": (None, "replay a trace with its sessions and a warm cache"),
     "mix": (None, "send a mix of classes"),
     "turns": (1, "send sessions of several turns"),
     "think_time": (None, "send sessions, or pause between their turns"),
