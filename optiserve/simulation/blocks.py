@@ -57,7 +57,8 @@ class BlockPool:
         """Reserve blocks for a whole sequence. Return the tokens hit, or None with no room."""
         self._evict()
         # A prompt's last token is always computed, since that is what yields the first output.
-        shares = self._blocks_by_text(sequence, sequence.length - 1)
+        may_hit = sequence.computed or sequence.spans
+        shares = self._blocks_by_text(sequence, sequence.length - 1) if may_hit else []
         needed = self.blocks_for(sequence.length)
         needed -= sum(min(blocks, text.held) for text, blocks in shares)
         if needed > self.free:
@@ -77,6 +78,10 @@ class BlockPool:
         """Free a sequence's blocks for `tokens`. Those that it has computed can still be hit."""
         self._evict()
         shares = self._shares.pop(sequence)
+        if not (shares or self._runs or sequence.spans or sequence.last_token is None):
+            # Nothing can hit these blocks, and they would go next, so they count as empty.
+            self.free += self.blocks_for(tokens)
+            return
         computed = self._blocks_by_text(sequence, sequence.computed)
         self.free += self.blocks_for(tokens) - sum(blocks for _, blocks in shares)
         for text, blocks in computed:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from optiserve.records.traffic import Session
+from optiserve.records.traffic import Session, Span
 
 
 @dataclass(slots=True, eq=False)
@@ -14,6 +14,7 @@ class Sequence:
     turn: int
     prompt_tokens: int
     output_tokens: int
+    spans: tuple[Span, ...]
 
     sent: float = 0.0
     first_token: float | None = None
@@ -27,7 +28,7 @@ class Sequence:
 
     @classmethod
     def of(cls, session: Session, turn: int = 0) -> "Sequence":
-        return cls(session, turn, *session.turns[turn][:2])
+        return cls(session, turn, *session.turns[turn][:3])
 
     @property
     def length(self) -> int:
@@ -38,7 +39,7 @@ class Sequence:
         session, turn = self.session, self.session.turns[self.turn]
         # vLLM keeps a text's cache apart for each adapter.
         scope = session.group, session.adapter, session.lap
-        for text, end in turn.spans:
+        for text, end in self.spans:
             yield (scope, text), end
         rest = self if turn.reply is None else (scope, turn.reply)
         yield rest, self.prompt_tokens + self.output_tokens
