@@ -52,6 +52,8 @@ LIGHT_REQUESTS, LIGHT_IN_FLIGHT, LIGHT_SHARE = 8, 0.4, 0.1
 latency is known, its share of the last rate."""
 FEWEST_SIGNS = 3
 """So many lone requests must miss, or so many stable probes must meet errors."""
+MOSTLY_ALONE = 0.6
+"""If this share of a probe's requests had the server to themselves, a lower rate gains nothing."""
 
 # The scored load.
 MARGIN, WIDEST_MARGIN = 1.4, 0.13
@@ -72,6 +74,11 @@ class Probe:
 
 def _stride(probes: int) -> float:
     return 1 + min(FIRST_STRIDE * STRIDE_GROWTH**probes, LONGEST_STRIDE)
+
+
+def _misses_when_idle(reading: Reading) -> bool:
+    missed, alone = reading.alone
+    return not reading.holds and missed >= FEWEST_SIGNS and alone >= MOSTLY_ALONE * reading.judged
 
 
 def _fewest_requests(workload: Workload, slo: Slo) -> int:
@@ -195,6 +202,8 @@ class LoadSearch:
             reached = f"p{100 * own.attainment:g} was {lightest.strain[worst] * limit:.4g} ms"
             cause = f"{late} of {count} requests{whose} missed slo.{worst.name} of {limit:g} ms"
             cause += f" ({reached})"
+            if _misses_when_idle(lightest) and late < count:
+                cause += ". The server was mostly idle, so the longest requests need a looser SLO"
         else:
             cause = "the queue was not stable"
         return f"no load meets the SLO: even at {lightest.rate:.3g} requests/s, {cause}"
@@ -263,7 +272,9 @@ class LoadSearch:
         too_many = missed >= FEWEST_SIGNS and missed > 2 * self._may_miss * alone
         erring = sum(r.errors > self._may_miss * r.judged for r in self._readings if r.stable)
         confirmed = self._went_light and (self._failing() or self._never_met())
-        return not self._held() and (too_many or erring >= FEWEST_SIGNS or confirmed)
+        # With a spread of lengths, only the longest miss, but they do so at any rate.
+        idle = any(map(_misses_when_idle, self._readings))
+        return not self._held() and (too_many or idle or erring >= FEWEST_SIGNS or confirmed)
 
     def _never_met(self) -> bool:
         return any(latency > 1 for latency in idle_latencies(self._readings).values())

@@ -28,7 +28,7 @@ class Launch:
 
 
 class Script:
-    """`serve(launch)` gives a repeat's good requests or its level; `start(launch)` may raise.
+    """`serve(launch)` gives a count of good requests, a level or a measurement. `start` may raise.
 
     With `apart`, each worker is on a node of its own.
     """
@@ -71,6 +71,8 @@ class _Engine:
     def measure(self, run, seed, give_up=None):
         self._launch.seeds.append(seed)
         served = self._script.serve(self._launch)
+        if isinstance(served, Measurement):
+            return served
         return Measurement([level(served) if isinstance(served, int) else served], REPEAT_SECONDS)
 
     def stop(self):
