@@ -14,6 +14,7 @@ from optiserve.cli.validate import validate
 from optiserve.config.fields import Section
 from optiserve.config.loading import SECTIONS
 from optiserve.config.study import StudyConfig
+from optiserve.config.workload import Pacing, Requests, TrafficClass, Workload
 from optiserve.records.errors import InputError
 from optiserve.study.loading import load_config
 from tests.config.files import write
@@ -134,12 +135,16 @@ def test_the_reference_has_every_key_and_no_other():
     fields = StudyConfig.model_fields
     models = {name: fields[name].annotation for name in SECTIONS & fields.keys() - {"tune_env"}}
     keys = {
-        re.sub(r"^benchmark\.runs\.(?=load|\w+_tokens|dataset|adapters|requests)", "workload.", key)
+        re.sub(rf"^benchmark\.runs\.(?={'|'.join(Workload.model_fields)})", "workload.", key)
         for name, annotation in models.items()
         for model in sections_in(annotation)
         for key in keys_of(model, name)
     }
-    keys |= {"workload.load.concurrency", "workload.load.rate", "server.model", "server.config"}
+    keys |= {f"workload.load.{key}" for key in Pacing.model_fields}
+    keys |= {
+        f"workload.mix.{key}" for key in TrafficClass.model_fields.keys() - Requests.model_fields
+    }
+    keys |= {"server.model", "server.config"}
     page = (ROOT / "docs/study-file.md").read_text()
     documented = set()
     for cell in re.findall(r"(?m)^\| (`[^|]+) \|", page):
