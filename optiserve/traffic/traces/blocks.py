@@ -20,7 +20,9 @@ _LEAST_FITTING = 0.8
 
 def ranges(starts: Integers | Counts, counts: Integers | Counts) -> Integers:
     """Return so many consecutive numbers from each start, all in one array."""
-    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    ends: Integers = np.cumsum(counts, dtype=np.int64)
+    shifts: Integers = np.repeat(starts - ends + counts, counts)
+    return shifts + np.arange(len(shifts), dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -116,4 +118,4 @@ def block_size(counts: Integers, prompts: Counts, usual: int | None) -> int:
     possible = [
         size for size in sizes[:-1] if np.mean((counts - 1) * size < prompts) >= _LEAST_FITTING
     ]
-    return usual if usual in possible else max(possible, default=1)
+    return usual if usual and usual in possible else max(possible, default=1)

@@ -113,7 +113,8 @@ def keys(cells: pa.Array) -> Keys:
     if pc.any(pc.ends_with(distinct, ".0")).as_py():
         distinct = pc.replace_substring_regex(distinct, r"^(-?\d+)\.0$", r"\1")
     hashed = hash_array(distinct.to_numpy(zero_copy_only=False), categorize=False)
-    return np.where(are_blank(distinct), np.uint64(0), hashed)[np.asarray(encoded.indices)]
+    found: Keys = np.where(are_blank(distinct), np.uint64(0), hashed)
+    return found[np.asarray(encoded.indices, dtype=np.int32)]
 
 
 def id_lists(cells: pa.Array) -> tuple[Keys, Integers]:

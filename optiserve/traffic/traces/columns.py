@@ -18,6 +18,8 @@ class Role(Enum):
     CACHE_READ = auto()
     CACHE_WRITTEN = auto()
     """Anthropic's `input_tokens` leaves out these two parts of the prompt."""
+    THOUGHTS = auto()
+    """Gemini's `candidatesTokenCount` leaves out this part of the answer."""
     DURATION = auto()
     SESSION = auto()
     CHAT = auto()
@@ -88,14 +90,16 @@ _NAMES = {
     Role.DATE: [f"(?:date|day){_CLOCK}"],
     Role.PROMPT: _counts(
         "prompt input in prefill request context",
-        "isl|in|promptevalcount|usage(?:details)?(?:input|prompt)|inputusage|inputsequencelength",
+        "isl|in|promptsize|promptevalcount|usage(?:details)?(?:input|prompt)|inputusage"
+        "|inputsequencelength",
     ),
     Role.OUTPUT: _counts(
         "completion output out generated generation gen decode response answer candidates",
-        "osl|out|evalcount|usage(?:details)?(?:output|completion)|outputusage|outputsequencelength",
+        "osl|out|tokensize|evalcount|usage(?:details)?(?:output|completion)|outputusage|outputsequencelength",
     ),
     Role.CACHE_READ: ["(?:usage)?cachereadinputtokens?(?:count)?"],
     Role.CACHE_WRITTEN: ["(?:usage)?cache(?:creation|write)inputtokens?(?:count)?"],
+    Role.THOUGHTS: ["thoughtstokencount"],
     Role.DURATION: [
         "(?:e2e|total|request)?(?:latency|duration|elapsed|elapsedtime|responsetime|e2e)"
         f"(?:in)??(?:{_UNIT})",
@@ -150,6 +154,8 @@ def find_columns(names: Iterable[Name]) -> Columns:
         unused.append(Role.DATE)
     if not re.fullmatch("(?:usage)?inputtokens?(?:count)?", _last(found.get(Role.PROMPT))):
         unused += [Role.CACHE_READ, Role.CACHE_WRITTEN]
+    if not _last(found.get(Role.OUTPUT)).endswith("candidatestokencount"):
+        unused.append(Role.THOUGHTS)
     return {role: name for role, name in found.items() if role not in unused}
 
 

@@ -26,8 +26,11 @@ _LONGEST_DATE = 40
 
 def seconds_of(stamps: pa.Array) -> Floats:
     """Return the seconds of Arrow's timestamps or durations."""
-    ticks = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[stamps.type.unit]
-    return floats(stamps.cast(pa.int64())) / ticks
+    ticks = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[stamps.type.unit]
+    counts = stamps.cast(pa.int64())
+    # A float cannot hold the nanoseconds since 1970, so the whole seconds are split off first.
+    whole = pc.divide(counts, ticks)
+    return floats(whole) + floats(pc.subtract(counts, pc.multiply(whole, ticks))) / ticks
 
 
 def read_dates(text: pa.Array) -> tuple[Floats, Floats]:

@@ -119,10 +119,13 @@ def _unwrapped(value: Any, keys: tuple[str, ...]) -> Iterator[Any]:
 
 
 def parse_line(line: str) -> Any:
-    """Return the JSON value on a line, or None if it is broken."""
+    """Return the JSON value on a line, or None if it is broken. A last comma is forgiven."""
     stamp = STAMPED.match(line)
+    text = line[stamp.end() if stamp else 0 :].strip(" \t\n,\0\x1a\ufeff")
+    if (inside := text.removesuffix("}").rstrip()).endswith(",") and text.endswith("}"):
+        text = f"{inside[:-1]}}}"
     try:
-        value = from_json(line[stamp.end() if stamp else 0 :].strip(" \t\n,\0\x1a\ufeff"))
+        value = from_json(text)
     except ValueError:
         return None
     return {"logged_at": stamp[1], **value} if stamp else value

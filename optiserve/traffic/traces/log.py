@@ -1,6 +1,7 @@
 """Reads a log of any format into arrays, with one entry for each usable request."""
 
 import contextlib
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,8 +36,9 @@ from optiserve.traffic.traces.skipped import Skipped
 from optiserve.traffic.traces.table import Batch, Table
 from optiserve.traffic.traces.times import Times
 
-_CACHED = (Role.CACHE_READ, Role.CACHE_WRITTEN)
-_COUNTS = (Role.PROMPT, Role.OUTPUT, *_CACHED, Role.BLOCK_SIZE, Role.REQUESTS)
+_PARTS = {Role.PROMPT: (Role.CACHE_READ, Role.CACHE_WRITTEN), Role.OUTPUT: (Role.THOUGHTS,)}
+"""The counts that some providers keep apart from the prompt's and the answer's."""
+_COUNTS = (*_PARTS, *itertools.chain(*_PARTS.values()), Role.BLOCK_SIZE, Role.REQUESTS)
 _IDS = (Role.SESSION, Role.CHAT, Role.PARENT)
 _EXAMPLES = {
     Role.TIME: ("the time of each request", "timestamp"),
@@ -85,8 +87,9 @@ def read_log(path: Path, table: Table, context: int | None) -> Log:
             "Export one row for each request, or remove that column if it means something else."
         )
     places, prompts, outputs = map(collector.take, (None, Role.PROMPT, Role.OUTPUT))
-    for role in columns.keys() & _CACHED:
-        prompts += np.where(prompts < 0, 0, np.maximum(collector.take(role), 0))
+    for counts, parts in zip((prompts, outputs), _PARTS.values(), strict=True):
+        for role in columns.keys() & parts:
+            counts += np.where(counts < 0, 0, np.maximum(collector.take(role), 0))
     rows = _usable(times, prompts, outputs, context or MAX_TOKENS, skipped, table.place, places)
     rows = rows[np.argsort(times[rows], kind="stable")]
     times = times[rows] - times[rows[0]]
@@ -231,7 +234,10 @@ def _columns(path: Path, table: Table) -> Columns:
 def _column_notes(columns: Columns) -> list[str]:
     if layout_of(columns) != OTHER:
         return []
-    time, prompt, output = (shown(columns[role]) for role in REQUIRED)
-    prompt = " plus ".join([prompt, *(shown(columns[role]) for role in _CACHED if role in columns)])
+    time = shown(columns[Role.TIME])
+    prompt, output = (
+        " plus ".join(shown(columns[role]) for role in (whole, *parts) if role in columns)
+        for whole, parts in _PARTS.items()
+    )
     session = f", sessions from {shown(columns[Role.SESSION])}" if Role.SESSION in columns else ""
     return [f"Times come from {time}{session}, prompts from {prompt} and answers from {output}."]

@@ -15,7 +15,7 @@ _LEAST_IN_A_PART = 5
 def describe(log: Log, recording: Recording) -> Profile:
     """Describe every usable request, with the arrivals as they will be sent."""
     requests = len(log.times)
-    sessions = None if log.sessions is None else np.count_nonzero(np.bincount(log.sessions))
+    sessions = None if log.sessions is None else int(np.count_nonzero(np.bincount(log.sessions)))
     seconds, rate, arrival_cv, timeline = None, None, None, []
     if log.has_clock:
         seconds = float(log.times[-1] - log.times[0])
@@ -33,8 +33,8 @@ def describe(log: Log, recording: Recording) -> Profile:
         rate=rate,
         arrival_cv=arrival_cv,
         prefix_reuse=None if log.spans is None else reuse,
-        sessions=sessions and int(sessions),
-        turns=requests / int(sessions) if sessions else None,
+        sessions=sessions,
+        turns=requests / sessions if sessions else None,
         longest=int((log.prompts + log.outputs).max()),
         seconds=seconds,
         timeline=timeline,

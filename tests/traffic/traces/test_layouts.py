@@ -138,6 +138,19 @@ LOGS = {
             }
         )
     ),
+    "Gemini's thoughts": lines(
+        each(
+            lambda t, p, o: {
+                "createTime": iso(t),
+                "usageMetadata": {
+                    "promptTokenCount": p,
+                    "candidatesTokenCount": 2,
+                    "thoughtsTokenCount": o - 2,
+                },
+            }
+        )
+    ),
+    "a last comma": lines(OPENAI).replace("}\n", ", }\n"),
     "LiteLLM lines": lines(LITELLM),
     "LiteLLM table": as_csv(LITELLM),
     "Langfuse": lines(
