@@ -7,6 +7,7 @@ from optiserve.config.benchmark import BenchmarkRun, Generators
 from optiserve.load.registry import GENERATORS
 from optiserve.records.events import LogText
 from optiserve.records.load import Target, Tokenizer
+from optiserve.records.traffic import Span, Turn
 from optiserve.study.loading import parse_config
 
 KEY = "sk-quite-secret-0123456789"
@@ -16,6 +17,17 @@ def workload(concurrency=4, rate=None, **fields):
     load = {"concurrency": concurrency} if rate is None else {"rate": rate}
     sizes = {} if "dataset" in fields else {"prompt_tokens": 64, "output_tokens": 4}
     return {"workload": {"requests": 8, **sizes, "load": load, **fields}}
+
+
+def conversation(first_text, pause=0.0, new=40, reply=8):
+    """Three turns, each of which adds `new` tokens to the one before it and to its reply."""
+    spans, turns = (), []
+    for number in range(3):
+        text, length = first_text + 2 * number, new + (new + reply) * number
+        spans += (Span(text, length),)
+        turns.append(Turn(length, reply, spans, pause, text + 1 if number < 2 else None))
+        spans += (Span(text + 1, length + reply),)
+    return tuple(turns)
 
 
 def serve(standin, *flags, **environment):

@@ -15,7 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from optiserve.processes.process import Process
 from optiserve.records.errors import InputError
 from optiserve.records.events import Progress
+from optiserve.records.load import Tokenizer
 from optiserve.scoring.metrics import summarize
+from optiserve.traffic.workload import load_of
 from tests.load.driver import KEY, Driver, serve, statuses, workload
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
@@ -61,6 +63,20 @@ def test_fault_14_through_the_real_bench_with_a_chat_dataset(real_bench, standin
         (level,) = real_bench.run(url, {**options, "request_format": "/v1/chat/completions"}).levels
     assert statuses(level) == {"ok": 97, "error": 3}
     assert len({request["prompt"] for request in standin.requests()}) == 100
+
+
+def test_the_real_bench_sends_varied_lengths_as_drawn(standin, vllm):
+    sizes = {"prompt_tokens": {"median": 90, "p95": 300}, "output_tokens": {"mean": 6, "stdev": 3}}
+    options = workload(rate=20, burstiness=0.5, **sizes)
+    with (
+        Driver("vllm", standin, command=vllm, study=options, **QUIET) as bench,
+        serve(standin) as url,
+    ):
+        bench.generator.check(Tokenizer(bench.model))
+        (level,) = bench.run(url, options, seed=5).levels
+    drawn = [each.turns[0] for each in load_of(bench.config.benchmark.runs[0], 5).sessions]
+    sent = [(request.prompt_tokens, request.output_tokens) for request in level.requests]
+    assert sent == [(turn.prompt_tokens, turn.output_tokens) for turn in drawn]
 
 
 def test_an_option_that_the_real_bench_lacks_is_bad_input(real_bench, standin):

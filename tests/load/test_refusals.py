@@ -25,6 +25,17 @@ def test_a_long_prompt(either, standin):
     assert "http" not in message
 
 
+@pytest.mark.slow
+def test_guidellm_s_own_senders_keep_the_server_s_message_too(guidellm, standin):
+    options = {
+        "profile": {"kind": "synchronous"},
+        "constraints": [{"kind": "max_requests", "count": 2}],
+        "data": [{"kind": "synthetic_text", "prompt_tokens": 64, "output_tokens": 4}],
+    }
+    message, _ = failure_of(guidellm, standin, options, "--max-model-len", "48")
+    assert "400 Bad Request: This model's maximum context length is 48 tokens." in message
+
+
 def test_no_chat_template(either, standin):
     options = {**workload(), "request_format": CHAT}
     message, _ = failure_of(either, standin, options, faults=f"refuse=400 {NO_TEMPLATE}")

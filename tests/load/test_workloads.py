@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from collections import Counter
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from optiserve.load.client import WARMING
 from optiserve.records.events import Progress
 from optiserve.records.traffic import Load, Message, Session, Span, Turn
-from tests.load.driver import serve, statuses, workload
+from tests.load.driver import conversation, serve, statuses, workload
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 both_routes = pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
@@ -23,19 +22,8 @@ def send(driver, standin, sessions, *, route=COMPLETIONS, requests=None, streams
         return driver.run(url, {**workload(), "request_format": route}, drawn=load)
 
 
-def conversation(first_text, pause=0.0, turns=3):
-    """Each turn adds 40 tokens to the one before it and to its reply of 8."""
-    spans, made = (), []
-    for number in range(turns):
-        text, length = first_text + 2 * number, 40 + 48 * number
-        spans += (Span(text, length),)
-        made.append(Turn(length, 8, spans, pause, text + 1 if number + 1 < turns else None))
-        spans += (Span(text + 1, length + 8),)
-    return tuple(made)
-
-
 def shared(first, second):
-    return len(os.path.commonprefix([first, second]))
+    return next(n for n, pair in enumerate(zip(first, second, strict=False)) if len(set(pair)) > 1)
 
 
 @both_routes

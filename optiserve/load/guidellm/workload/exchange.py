@@ -18,7 +18,7 @@ from optiserve.records.traffic import Turn
 _CONNECT_SECONDS = 60.0
 """A slow accept is no failed request."""
 _IDLE_SECONDS = 2.0
-"""vLLM closes a connection that has been idle for 5 s, which would fail a request sent just then."""
+"""vLLM closes a connection after 5 idle seconds, which would fail a request sent just then."""
 _ECHO = re.compile(rb'"prompt_token_ids": ?\[')
 """With `return_token_ids`, the first chunk repeats the whole prompt, which is not worth parsing."""
 _LONG_LINE = 4096

@@ -54,10 +54,10 @@ def run_workload(
             connection.send(origin)
         results: list[Results] = []
         while connections:
-            for connection in wait(connections, PROGRESS_SECONDS):
-                assert isinstance(connection, Connection)
-                results.append(connection.recv())
-                connections.remove(connection)
+            for finished in wait(connections, PROGRESS_SECONDS):
+                assert isinstance(finished, Connection)
+                results.append(finished.recv())
+                connections.remove(finished)
             if abandoned.is_set():
                 tally.abandoned.take()
             emit(Progress("measuring", tally.answered.value, load.requests))

@@ -137,10 +137,11 @@ class _Sender:
         """Send a session's turns. `due` is when the first should leave, in an open loop."""
         plan, session = self._plan, self._plan.load.sessions[index]
         bodies = plan.bodies.of(index)
-        body = next(bodies)
+        answer = None
         for number, turn in enumerate(session.turns):
             if self._tally.sent.take() >= plan.load.requests:
                 return
+            body = next(bodies) if answer is None else bodies.send(answer)
             exchange = Exchange(plan.bodies.route, turn)
             self._in_flight += 1
             try:
@@ -159,8 +160,8 @@ class _Sender:
             resumes = request.end + session.turns[number + 1].pause
             due = None if due is None else resumes
             del body  # A thousand sessions may be pausing, each with a long prompt.
+            answer = exchange.answer
             await _until(resumes)
-            body = bodies.send(exchange.answer)
 
 
 async def _until(moment: float) -> None:

@@ -30,8 +30,6 @@ def words_of(tokenizer: Tokenizer) -> dict[int, str]:
 
 def _single(loaded: Any, words: list[str]) -> dict[int, str]:
     """Keep the words that add exactly one token to a text, by its id."""
-    encoded = (
-        (word, *(loaded.encode(word * times, add_special_tokens=False) for times in (1, 2)))
-        for word in words
-    )
+    encode = functools.partial(loaded.encode, add_special_tokens=False)
+    encoded = ((word, encode(word), encode(2 * word)) for word in words)
     return {twice[-1]: word for word, once, twice in encoded if once and twice[:-1] == once}
