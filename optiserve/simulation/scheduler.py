@@ -97,13 +97,15 @@ class Scheduler:
     def schedule_prompts(self, admit: bool) -> list[tuple[Sequence, int]]:
         """Share what the decodes leave of the budget: prompts under way first, then new ones."""
         budget = self.limits.token_budget - self.decoding.size
+        # A request that is alone holds nobody up, so vLLM gives it the whole budget.
+        longest = self.limits.longest_chunk if len(self.running) + len(self.waiting) > 1 else None
         chunks: list[tuple[Sequence, int]] = []
         while budget > 0:
             if len(chunks) == len(self.prefilling) and not (admit and self.admit(budget)):
                 break
             sequence = self.prefilling[len(chunks)]
             left = sequence.length - sequence.computed
-            tokens = min(left, budget, self.limits.longest_chunk or left)
+            tokens = min(left, budget, longest or left)
             chunks.append((sequence, tokens))
             budget -= tokens
         return chunks

@@ -114,6 +114,13 @@ def test_a_deadline_accounts_for_every_request_sent_before_it(limits, traffic, d
     assert all(request.end <= deadline + 1e-9 for request in requests)
 
 
+@pytest.mark.parametrize(("requests", "steps"), [(1, 1), (2, 4)])
+def test_the_long_prefill_threshold_spares_a_request_that_is_alone(requests, steps):
+    scheduler = Scheduler(Limits(2, 64, 99, 1, longest_chunk=8), lambda *work: 1.0)
+    sessions = [Session(0, (Turn(32, 1),))] * requests
+    assert Client([scheduler], Frontend(0, 99), None).run(sessions)[0].ttft == steps
+
+
 def test_the_newest_is_preempted_and_recomputes_what_was_overwritten():
     computed = []
 
