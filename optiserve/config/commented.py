@@ -50,7 +50,11 @@ def _entry(key: str, value: Any) -> list[str]:
     line = f"  {_inline(key)}: {_inline(value)}"
     if len(line) <= _WIDTH or not isinstance(value, dict | list):
         return [line]
-    block = yaml.safe_dump({key: value}, sort_keys=False, default_flow_style=None, width=_WIDTH)
+    # Unescaped, a no-break space or an odd line break would not survive the indenting.
+    readable = not re.search(r"\\[xu]", repr(value))
+    block = yaml.safe_dump(
+        {key: value}, sort_keys=False, default_flow_style=None, allow_unicode=readable, width=_WIDTH
+    )
     return textwrap.indent(block, "  ").splitlines()
 
 

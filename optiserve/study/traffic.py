@@ -65,8 +65,9 @@ def traffic_notices(traffic: Mapping[str, Traffic]) -> Iterator[str]:
         for name, profile in (whole.classes or {run: whole}).items():
             sentences = [*_use(profile), *profile.notes]
             if sentences:
-                subject = f"class {name}" if whole.classes else name
-                yield f"The {profile.kind} of {subject}: {' '.join(sentences)}"
+                owners = [f" of class {name}"] if whole.classes else []
+                owners += [f" in {run}"] if len(traffic) > 1 else []
+                yield f"The {profile.kind}{''.join(owners)}: {' '.join(sentences)}"
 
 
 def _use(profile: Profile) -> Iterator[str]:
@@ -76,10 +77,10 @@ def _use(profile: Profile) -> Iterator[str]:
     skipped = (
         f"{sum(profile.skipped.values()):,} skipped ({reasons})" if reasons else "none skipped"
     )
-    yield f"{profile.requests:,} requests used, {skipped}."
-    for name, spread in (("Prompts", profile.prompt_tokens), ("Answers", profile.output_tokens)):
+    yield f"{profile.requests:,} request{'s' * (profile.requests != 1)} used, {skipped}."
+    for name, spread in (("Prompt", profile.prompt_tokens), ("Output", profile.output_tokens)):
         if spread:
-            yield f"{name} have a median of {spread.p50:,.0f} tokens (p95 {spread.p95:,.0f})."
+            yield f"{name} tokens: median {spread.p50:,.0f}, p95 {spread.p95:,.0f}."
 
 
 def _read(
