@@ -1,9 +1,11 @@
 """The end of a study on standard output: the table, the verdict and the command."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, ConsoleOptions
+from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
@@ -28,6 +30,24 @@ _MOST_ROWS, _PIPED_WIDTH = 12, 160
 _NAME_WIDTH = 20
 """A longer name of a class takes several lines."""
 _OUTCOME_STYLES = {"better": "bold green", "no_result": "bold red"}
+
+
+class _Settings:
+    """A cell that breaks a long flag at its hyphens, where Rich would cut its value in two."""
+
+    def __init__(self, settings: str, failure: str) -> None:
+        self._lines = [Text(settings), *([Text(failure, "yellow")] if failure else [])]
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, Text("\n").join(self._lines))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        settings, *rest = self._lines
+        for setting in textwrap.wrap(
+            settings.plain, options.max_width, break_long_words=False, break_on_hyphens=False
+        ):
+            yield Text(textwrap.fill(setting, options.max_width))
+        yield from rest
 
 
 def print_summary(stored: StoredRun) -> None:
@@ -103,10 +123,8 @@ def _table(config: StudyConfig, results: Sequence[TrialResult]) -> Table:
 
     for result in results:
         name = _short_name(result) + (f" r{result.trial.round}" if result.trial.round else "")
-        settings = Text(str(result.candidate))
-        if result.failure:
-            settings.append(f"\n{wording.outcome(config, result)}", "yellow")
-        first = [Text(name), settings]
+        failure = wording.outcome(config, result) if result.failure else ""
+        first = Text(name), _Settings(str(result.candidate), failure)
         score = [Text(wording.score(config, result))] if with_score else []
         if len(result.metrics) == 1:
             (metrics,) = result.metrics.values()

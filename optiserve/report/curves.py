@@ -8,7 +8,7 @@ from statistics import fmean
 from optiserve.config.slo import Slo
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
-from optiserve.report.classes import of_class
+from optiserve.report.classes import of_class, tail
 from optiserve.report.comparison import Arm
 from optiserve.scoring.classes import attainments
 
@@ -37,7 +37,7 @@ class CurvePoint:
 def load_points(
     arm: Arm, run: str, metric: str, slo: Slo | None, group: str | None = None
 ) -> list[CurvePoint]:
-    """Return goodput or a latency's p95 by rising load, from all of an arm's probes and repeats.
+    """Return goodput or a latency's tail by rising load, from all of an arm's probes and repeats.
 
     With `group`, the figures are that class's, and the load is still that of the whole mix.
     """
@@ -60,11 +60,17 @@ def load_points(
             clusters.append([])
         clusters[-1].append((load, metrics))
     own_slo = slo and slo.of(group)
+
+    def value(metrics: Metrics) -> float:
+        if metric == "goodput":
+            return metrics.goodput
+        return float(getattr(getattr(metrics, metric), tail(own_slo)))
+
     return [
         CurvePoint(
             fmean(load for load, _ in cluster),
             is_rate,
-            fmean(m.goodput if metric == "goodput" else getattr(m, metric).p95 for _, m in cluster),
+            fmean(value(m) for _, m in cluster),
             sum(m.met for _, m in cluster) / max(1, sum(m.judged for _, m in cluster)),
             all(each.shortfall <= 0 for each in attainments([m for _, m in cluster], own_slo)),
         )

@@ -12,7 +12,7 @@ import plotly.graph_objects as go
 
 from optiserve.records.errors import InputError
 from optiserve.records.trial import TrialResult
-from optiserve.report.classes import class_shares, of_class
+from optiserve.report.classes import class_shares, of_class, tail
 from optiserve.report.comparison import Arm, by_trial, compare
 from optiserve.report.curves import CurvePoint, knee, load_points, pareto_front, time_by_phase
 from optiserve.report.effects import LARGEST_NON_EFFECT, setting_effects
@@ -88,20 +88,21 @@ def load_curve(
     benchmark: str | None = None,
     group: str | None = None,
 ) -> go.Figure:
-    """Plot goodput or a latency's p95 against the load, for the baseline and the best tuned trial.
+    """Plot goodput or a latency against the load, for the baseline and the best tuned trial.
 
     It takes two or more loads: a capacity search, or a profile with several levels. `group` names
-    one class of a mix.
+    one class of a mix. A latency is its p95, or its p99 if the SLO asks for more than 95%.
     """
     name = benchmark_name(run, benchmark)
     limit, slo = _limit(run, name, metric, group), run.config.slo
+    percentile = tail(slo and slo.of(group))
     curves = [(arm, load_points(arm, name, metric, slo, group)) for arm in compare(run.stored).arms]
     curves = [(arm, points) for arm, points in curves if len(points) > 1]
     by_rate = all(point.is_rate for _, points in curves for point in points)
     figure = _figure(
         run,
         f"offered load{' of the whole mix' if group else ''}, req/s" if by_rate else "streams",
-        "goodput, req/s" if metric == "goodput" else f"{metric.upper()} p95, ms",
+        "goodput, req/s" if metric == "goodput" else f"{metric.upper()} {percentile}, ms",
     )
     for arm, points in curves:
         colour = _colour(arm)

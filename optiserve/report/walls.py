@@ -8,6 +8,7 @@ from optiserve.report.classes import miss_text, weak_spot_of
 from optiserve.report.comparison import Arm
 from optiserve.report.facts import run_suffix
 from optiserve.report.finding import Finding, Wall
+from optiserve.report.latency_advice import latency_advice
 from optiserve.report.server_load import ServerLoad, representative_repeats, server_load
 from optiserve.report.wording import count, number
 from optiserve.store.stored import StoredRun
@@ -53,7 +54,7 @@ def find_wall(stored: StoredRun, arm: Arm, run: str) -> Finding | None:
     elif ridge and step >= ridge:
         wall, advice = "compute", _COMPUTE_ADVICE
     elif missed or (streams and load.max_running_binds and load.waiting_mean >= _STANDING_QUEUE):
-        wall, advice = "latency", _latency_advice(load, missed)
+        wall, advice = "latency", latency_advice(stored, arm, run, load, spot if missed else None)
     else:
         wall, advice = "neither", _headroom_advice(stored, arm)
     title = f"{who} is at {'' if wall == 'neither' else 'the '}{wall} wall{where}"
@@ -109,17 +110,6 @@ def cache_advice(stored: StoredRun, arm: Arm) -> str:
         ways.append("set kv-cache-dtype to fp8 (about twice the tokens; check the output)")
     ways.append("spread the model over more GPUs with tensor-parallel-size")
     return f"Make room in the cache: {', or '.join(ways)}."
-
-
-def _latency_advice(load: ServerLoad, missed: str | None) -> str:
-    if load.max_running_binds and missed != "tpot":
-        return "Requests queue behind max-num-seqs while the cache has room: raise it."
-    if missed == "ttft":
-        return "Raise max-num-batched-tokens, so that a prompt is read in fewer steps."
-    return (
-        "Shorten the step: lower max-num-batched-tokens or max-num-seqs. If one request alone is "
-        "too slow, try tensor-parallel-size, quantized weights or speculative decoding."
-    )
 
 
 def _headroom_advice(stored: StoredRun, arm: Arm) -> str:

@@ -54,6 +54,24 @@ def test_a_study_built_to_hit_a_wall_gets_that_diagnosis(
 
 
 @pytest.mark.parametrize(
+    ("slo", "budget", "gain", "advice"),
+    [
+        ("tpot", 512, -1, "A lower max-num-batched-tokens scored no better"),
+        ("tpot", 512, 1, "lower max-num-batched-tokens or max-num-seqs"),
+        ("ttft", 16384, -1, "A higher max-num-batched-tokens scored no better"),
+        ("ttft", 512, -1, "Raise max-num-batched-tokens"),
+    ],
+)
+def test_the_latency_wall_advises_no_budget_that_was_tried_in_vain(
+    tmp_path, slo, budget, gain, advice
+):
+    tune = {"max-num-batched-tokens": [budget]}
+    stored = quick_run(tmp_path, workload=streams(4, 256, 16), slo={slo: "2ms"}, tune=tune)
+    stored = rewrite(stored, lambda result: replace(result, values=[5 + gain * result.number]))
+    assert advice in diagnose(stored)[0].next_step
+
+
+@pytest.mark.parametrize(
     ("wall", "server", "slo"),
     [
         ("capacity", {"gpu-memory-utilization": 0.25, "max-model-len": 2048}, {"ttft": "1s"}),

@@ -68,6 +68,12 @@ def test_the_class_with_the_tight_limit_gives_way_first(mixed, page, tmp_path):
     assert "class batch gives way first, on its E2E limit of 600 ms" in diagnose(other)[0].evidence
 
 
+def test_short_prompts_that_wait_behind_long_ones_get_the_threshold_as_advice(tmp_path):
+    stored = mix_run(tmp_path, {"ttft": "5ms"}, None, load={"rate": 2}, tune=None)
+    advice = diagnose(stored)[0].next_step
+    assert advice.startswith("Set long-prefill-token-threshold") and "ones of batch." in advice
+
+
 def test_under_a_light_load_no_class_gives_way(tmp_path):
     stored = mix_run(tmp_path, {"ttft": "5s"}, None, load={"rate": 2}, tune=None)
     page = render_report(stored)
@@ -99,6 +105,13 @@ def test_the_terminal_shows_each_class_in_80_columns(mixed, capsys):
     assert (base[1], base[3], base[-1]) == ("base", "p95", f"{chat.attainment:.1%}")
     assert float(base[4]) == pytest.approx(chat.ttft.p95, rel=0.01)
     assert slo == ["SLO", "<=300", ">=95%"]
+
+
+def test_a_narrow_terminal_does_not_cut_a_settings_value(mixed, capsys, monkeypatch):
+    monkeypatch.setattr("optiserve.cli.summary._PIPED_WIDTH", 61)
+    print_summary(mixed)
+    table = capsys.readouterr().out.split("Each class of the mix")[0]
+    assert "seqs=32" in table and "max-num-seqs=32" not in table
 
 
 def test_the_files_and_frames_agree_on_each_class(mixed):
@@ -156,6 +169,8 @@ def test_a_limit_is_drawn_only_on_the_curve_of_its_class(mixed):
     assert limits(figures.load_curve(run, "ttft", group=CHAT)) == ["SLO 300 ms"]
     assert limits(figures.load_curve(run, "ttft", group="batch")) == []
     assert limits(figures.front(run, "ttft")) == []
+    for group, title in ((CHAT, "TTFT p95, ms"), ("batch", "TTFT p99, ms")):
+        assert figures.load_curve(run, group=group).layout.yaxis.title.text == title
     with pytest.raises(optiserve.InputError, match="has no class"):
         figures.load_curve(run, group="absent")
     labels = traffic_figures.lengths(run).layout.yaxis.ticktext
