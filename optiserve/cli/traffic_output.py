@@ -11,6 +11,7 @@ from optiserve.cli import traffic_plots
 from optiserve.commands.traffic import LENGTH_FIGURES, Description, as_written, counts
 from optiserve.config.commented import commented_study
 from optiserve.records.traffic import Profile, Spread
+from optiserve.report.traffic import arrivals_text, has_sessions, is_one_length
 from optiserve.report.wording import duration, number, percent
 
 _WIDTHS = (24, 100)
@@ -18,8 +19,6 @@ _WIDTHS = (24, 100)
 _RULE = 60
 """The length of the line that parts one class from the next."""
 _INDENT = "  "
-_BURSTY, _EVEN = 1.2, 0.8
-"""Arrivals are called bursty or even beyond these coefficients of variation. Poisson's is 1."""
 
 
 def print_text(description: Description) -> None:
@@ -39,9 +38,9 @@ def _profile(name: str, profile: Profile, width: int) -> Iterator[str]:
         rates = f"from {number(min(profile.timeline))} to {number(max(profile.timeline))}"
         yield from ("", *_wrapped(f"Requests a second over time, {rates}", width))
         yield _INDENT + traffic_plots.sparkline(profile.timeline, room, ramp)
-    for title, spread in (("Prompt", profile.prompt_tokens), ("Output", profile.output_tokens)):
+    for side, spread in (("Prompt", profile.prompt_tokens), ("Output", profile.output_tokens)):
         if spread is not None:
-            yield from ("", *_wrapped(f"{title} tokens: {_lengths(spread)}", width))
+            yield from ("", *_wrapped(f"{side} tokens: {_lengths(spread)}", width))
             if len(spread.histogram) > 1:
                 yield from (
                     _INDENT + row for row in traffic_plots.bars(spread.histogram, room, ramp)
@@ -51,21 +50,20 @@ def _profile(name: str, profile: Profile, width: int) -> Iterator[str]:
 
 
 def _facts(profile: Profile) -> Iterator[str]:
-    if profile.turns and profile.turns > 1:
-        sessions = f"{profile.sessions:,}, of " if profile.sessions else ""
-        yield f"Sessions: {sessions}{number(profile.turns)} turns on average."
+    if has_sessions(profile):
+        sessions = f"{profile.sessions:,}, with " if profile.sessions else ""
+        yield f"Sessions: {sessions}{profile.turns:,.1f} turns on average."
     if profile.prefix_reuse:
         yield f"Prefix reuse: {percent(profile.prefix_reuse)} of the prompt tokens."
     if profile.rate is not None:
         over = f", over {duration(profile.seconds)}" if profile.seconds else ""
         yield f"Rate: {number(profile.rate)} requests a second{over}."
-    if (variation := profile.arrival_cv) is not None:
-        manner = "bursty" if variation > _BURSTY else "even" if variation < _EVEN else "random"
-        yield f"Arrivals: {manner}. The gaps' CV is {variation:.2f}, where Poisson's is 1."
+    if profile.arrival_cv is not None:
+        yield f"Arrivals: {arrivals_text(profile.arrival_cv)}."
 
 
 def _lengths(spread: Spread) -> str:
-    if spread.max == spread.mean:
+    if is_one_length(spread):
         return f"always {spread.mean:,.0f}"
     figures = {key: getattr(spread, key) for key in LENGTH_FIGURES}
     return ", ".join(f"{key} {value:,.0f}" for key, value in figures.items() if value is not None)
@@ -74,7 +72,7 @@ def _lengths(spread: Spread) -> str:
 def _workload(description: Description) -> str:
     """Return YAML to paste. It is never wrapped, and escapes what the terminal cannot show."""
     data = {"workload": as_written(description.workload or {})}
-    heading = "To tune for this traffic, paste these lines into a study, or use `init --traffic`."
+    heading = "To tune for this traffic, paste this into a study, or use `init --traffic`."
     text = commented_study(data, {"workload": heading, **description.comments}, []).lstrip("\n")
     return text if _can_show(text) else f"# {heading}\n{yaml.safe_dump(data, sort_keys=False)}"
 

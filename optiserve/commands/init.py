@@ -1,5 +1,6 @@
 """A first study file: the planner's settings and space for a model, or another tool's file."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ from optiserve.plan.resolve import Suggestion, resolve_settings
 from optiserve.plan.shape import UnknownModel
 from optiserve.records.errors import InputError
 from optiserve.records.machine import Machine, is_cpu_build
+from optiserve.records.traffic import Spread
 from optiserve.study.loading import config_from_document, parse_config
 
 _COMMENTS = {
@@ -39,9 +41,11 @@ _ON_CPU = (
     Suggestion("dtype", "float32", "few CPUs compute bfloat16 natively; remove it if yours does"),
     Suggestion("enforce-eager", True, "compiling takes a CPU minutes for every launch"),
 )
-_GPU_TOKENS, _GPU_SLO = (1024, 256), {"ttft": "500ms", "tpot": "50ms"}
-_CPU_TOKENS, _CPU_SLO = (128, 32), {"ttft": "10s", "tpot": "1s"}
-"""First guesses at a prompt's and a reply's length and at the SLO, for the user to replace."""
+_GPU_TOKENS, _GPU_SLO = (1024, 256), (500, 50)
+_CPU_TOKENS, _CPU_SLO = (128, 32), (10_000, 1000)
+"""First guesses at a prompt's and a reply's length, and at TTFT and TPOT in milliseconds."""
+_TTFT_SLACK = 2
+"""The guess at TTFT suits prompts of up to this many times the guess at their length."""
 _CPU_LOAD = {"requests": 16, "load": {"concurrency": 4}}
 _CPU_TRIALS = 6
 """A CPU serves about a request a second, so its study is small and searches for no capacity."""
@@ -111,12 +115,15 @@ def _add_traffic(
 ) -> None:
     """Add a workload and an SLO to begin with, unless the source had its own benchmark."""
     longest = context if isinstance(context, int) and context > 0 else MAX_TOKENS
+    prompt, output = _CPU_TOKENS if on_cpu else _GPU_TOKENS
+    ttft, tpot = _CPU_SLO if on_cpu else _GPU_SLO
     if options.traffic is not None:
-        workload = _described(data, options, comments, remarks, longest)
+        workload, lengths = _described(data, options, comments, remarks, longest)
+        # A limit that the long prompts miss on an idle server would leave the study no result.
+        ttft *= math.ceil(lengths.p95 / (_TTFT_SLACK * prompt)) if lengths else 1
     elif "benchmark" in data:
         return
     else:
-        prompt, output = _CPU_TOKENS if on_cpu else _GPU_TOKENS
         if longest < prompt + output:
             prompt, output = max(1, longest // 2), max(1, longest // 4)
         workload = {
@@ -126,8 +133,12 @@ def _add_traffic(
     if "load" not in workload:
         workload = workload | (_CPU_LOAD if on_cpu else {"load": "capacity"})
     data["workload"] = {**workload, **data.get("workload", {})}
-    if not all("slo" in each for each in workload.get("mix", [{}])):
-        data["slo"] = _CPU_SLO if on_cpu else _GPU_SLO
+    if not all("slo" in each for each in data["workload"].get("mix", [{}])):
+        data["slo"] = {"ttft": _time(ttft), "tpot": _time(tpot)}
+
+
+def _time(milliseconds: int) -> str:
+    return f"{milliseconds / 1000:g}s" if milliseconds >= 1000 else f"{milliseconds}ms"
 
 
 def _described(
@@ -136,8 +147,8 @@ def _described(
     comments: dict[str, str],
     remarks: list[str],
     context: int,
-) -> dict[str, Any]:
-    """Return the workload of `--traffic`, and say what was read and what was left out."""
+) -> tuple[dict[str, Any], Spread | None]:
+    """Return the workload of `--traffic` and its prompts' lengths, and say what was left out."""
     found = describe(options.traffic or "", data["server"].get("model"), context)
     if found.workload is None:
         raise InputError(f"{found.name}: it has several workloads.\nCopy its `benchmark` instead.")
@@ -146,12 +157,15 @@ def _described(
         raise InputError(f"{option} contradicts --traffic, which has those lengths.\nRemove it.")
     if data.get("benchmark", {}).pop("runs", None):
         remarks.append("Not carried over: its benchmark runs, which --traffic replaces.")
-    remarks += [*counts(found.profile), *found.profile.notes]
-    comments["workload"] = f"The traffic to tune for, from {found.name} ({found.profile.kind})."
+    profile = found.profile
+    remarks += [*counts(profile), *profile.notes]
+    for name, part in profile.classes.items():
+        remarks += [f"Class {name}: {each}" for each in (*counts(part), *part.notes)]
+    comments["workload"] = f"The traffic to tune for, from {found.name} ({profile.kind})."
     if options.output_tokens:
-        return found.workload | {"output_tokens": options.output_tokens}
+        return found.workload | {"output_tokens": options.output_tokens}, profile.prompt_tokens
     comments |= found.comments
-    return found.workload
+    return found.workload, profile.prompt_tokens
 
 
 def _plan(

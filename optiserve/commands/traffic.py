@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from optiserve.traffic.traces.source import TraceSource, is_trace
 LENGTH_FIGURES = ("mean", "p50", "p95", "p99", "max")
 _GUESSED_OUTPUT_TOKENS = 256
 _STUDY_SUFFIXES = (".yaml", ".yml")
-_SOURCES = "a trace, a dataset, a vLLM server's URL, a saved /metrics page or a study file"
+_SOURCES = "a trace, a dataset, a vLLM as http://HOST:PORT, its saved /metrics or a study"
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,13 @@ def describe(source: str, model: str | None = None, context: int | None = None) 
         return _of_metrics(source, MetricsPage(text, source, model))
     context = context or (_context_of(model) if model else None)
     if path and is_trace(path):
-        return Description(source, TraceSource(path, context).profile, {"trace": str(path)})
-    return _of_dataset(source, str(path or source), context, model)
+        found = Description(source, TraceSource(path, context).profile, {"trace": str(path)})
+    else:
+        found = _of_dataset(source, str(path or source), context, model)
+    if model and context is None:
+        note = f"The context of {model} is not known, so no request was checked against it."
+        return replace(found, profile=replace(found.profile, notes=[*found.profile.notes, note]))
+    return found
 
 
 def counts(profile: Profile) -> list[str]:
@@ -100,7 +105,8 @@ def _may_be_on_hub(source: str) -> bool:
     """Tell a dataset's id from a mistyped path, which should not be looked up anywhere."""
     owner, _, name = source.partition("/")
     is_file_name = re.search(r"\.[a-z]{2,7}$", name, re.IGNORECASE) is not None
-    return bool(name and HUB_ID.fullmatch(source)) and not is_file_name and not Path(owner).exists()
+    is_host_or_folder = "." in owner or Path(owner).exists()
+    return bool(name and HUB_ID.fullmatch(source)) and not is_file_name and not is_host_or_folder
 
 
 def _context_of(model: str) -> int | None:
@@ -113,7 +119,7 @@ def _context_of(model: str) -> int | None:
 def _of_metrics(name: str, page: MetricsPage) -> Description:
     requests, caveats = page.workload()
     comments = {
-        "workload.prompt_tokens": "Fitted to the server's buckets, with the same means.",
+        "workload.prompt_tokens": "Fitted to the server's buckets and mean lengths.",
         "workload.shared_prefix_tokens": " ".join(caveats),
     }
     return Description(name, page.profile, _as_data(requests), comments)

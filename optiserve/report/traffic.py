@@ -42,6 +42,15 @@ def is_one_length(spread: Spread) -> bool:
     return spread.mean == spread.max
 
 
+def arrivals_text(cv: float) -> str:
+    """Return how arrivals whose gaps have this coefficient of variation compare with Poisson's."""
+    if cv == 1:
+        return "Poisson"
+    kind = f"{'burstier' if cv > 1 else 'steadier'} than"
+    kind = "like" if _POISSON[0] <= cv <= _POISSON[1] else kind
+    return f"{kind} Poisson, with gaps that deviate by {cv:.2f} times their mean"
+
+
 def traffic_cards(stored: StoredRun) -> Iterator[TrafficCard]:
     for run in stored.config.benchmark.runs:
         if run.workload is None:
@@ -101,15 +110,8 @@ def _timing(part: Requests, profile: Profile, paced: bool) -> Iterator[tuple[str
         over = f" over {duration(profile.seconds)}" if profile.seconds else ""
         yield "recorded rate", f"{number(profile.rate)} req/s{over}"
     if paced and (cv := profile.arrival_cv) is not None:
-        if _POISSON[0] <= cv <= _POISSON[1]:
-            kind = "Poisson" if cv == 1 else "like Poisson"
-        else:
-            kind = f"{'burstier' if cv > 1 else 'steadier'} than Poisson"
-        gaps = "" if cv == 1 else f": the gaps deviate by {cv:.2f} times their mean"
-        yield (
-            "session starts" if has_sessions(profile) and not part.trace else "arrivals",
-            kind + gaps,
-        )
+        label = "session starts" if has_sessions(profile) and not part.trace else "arrivals"
+        yield label, arrivals_text(cv)
 
 
 def _pause(pause: float | Distribution) -> str:

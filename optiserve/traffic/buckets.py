@@ -86,14 +86,14 @@ def _estimate(
     edges = np.floor([0, *histogram.edges[:-1]])
     # The last bucket is open. It must reach far enough to hold the tokens that no other can.
     needed = (histogram.tokens - counts[:-1] @ edges[1:]) / max(counts[-1], 1)
-    edges = np.append(edges, math.ceil(max(context, needed, edges[-1] + 1)))
+    edges = np.append(edges, math.ceil(max(context, float(needed), float(edges[-1]) + 1)))
     below = PchipInterpolator(np.log1p(edges), np.append(0, np.cumsum(counts)))
     buckets = []
     for (low, high), count in zip(itertools.pairwise(edges), counts, strict=True):
         if count:
             values = np.unique(np.round(np.linspace(low + 1, high, _POINTS)))
             buckets.append((values, np.diff(below(np.log1p(np.append(low, values)))), count))
-    every = np.concatenate([values for values, _, _ in buckets])
+    every = np.concatenate([values for values, _, _ in buckets], dtype=np.float64)
 
     def weights(tilt: float) -> NDArray[np.float64]:
         parts = []

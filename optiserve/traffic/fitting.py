@@ -46,10 +46,11 @@ def fit(lengths: Lengths, least: int, most: int) -> int | Distribution:
     distance = np.abs(wanted - fixed).mean() - _AS_GOOD * lengths.mean
     if abs(fixed - lengths.mean) > _AS_GOOD * lengths.mean:
         distance = np.inf  # A whole number is too coarse for a mean of a few tokens.
+    smallest, largest = (lengths.mean * each for each in _SCALES)
     for shape, unit in _shapes():
         # Between the bounds, a shape may have no scale that gives the mean or that is valid.
         with contextlib.suppress(ValueError):
-            scale = brentq(excess, *(lengths.mean * each for each in _SCALES), (unit,), rtol=1e-4)
+            scale = brentq(excess, smallest, largest, (unit,), rtol=1e-4)
             found = np.abs(wanted - drawn(scale, unit)).mean()
             written = {key: _rounded(scale * value) for key, value in shape.items()}
             if found < distance and least <= scale and max(written.values()) <= most:

@@ -14,7 +14,16 @@ from optiserve.records.errors import InputError
 
 MAX_SECONDS = 20
 """The longest wait for a page."""
-_ADDRESS = re.compile(r"[\w+.-]+://|(.*@)?([\w.-]+|\[[\w:.]+\]):\d+([/?#]|$)|[^/]*:.*@", re.DOTALL)
+_ADDRESS = re.compile(
+    r"""
+    [\w+.-]+://                                     # a scheme
+    | (.*@)? ([\w.-]+|\[[\w:.]+\]) :\d+ ([/?\#]|$)  # a port
+    | [^/]*:.*@                                     # a password
+    | localhost (/|$)
+    | \w[\w.-]* (/.*)? /metrics/?\?                 # a query, which may hold a secret
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 _API_ROUTE = re.compile(r"(/v1(/models|(/chat)?/completions)?)?/*$")
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 _SAVE_IT = "save the page with curl, and pass the file"

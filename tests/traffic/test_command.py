@@ -13,6 +13,7 @@ from optiserve import InputError, describe_traffic, load_config
 from optiserve.cli.init import init
 from optiserve.cli.traffic import traffic
 from optiserve.commands.validate import preview
+from optiserve.traffic.metrics_url import is_url
 from tests.traffic.pages import page, serving
 
 STUDIES = Path(__file__).parents[2] / "studies"
@@ -93,6 +94,13 @@ def test_a_model_leaves_out_what_passes_its_context():
     assert (found["requests"], found["skipped"], found["prompt_tokens"]["max"]) == (40, 2, 4000)
 
 
+def test_a_model_of_unknown_context_is_said_to_leave_nothing_out():
+    Path("model").mkdir()
+    Path("model/config.json").write_text('{"model_type": "unheard-of"}')
+    found = describe_traffic("log.csv", "model")
+    assert found["requests"] == 40 and "context of model is not known" in found["notes"][-1]
+
+
 def test_a_study_shows_each_class_and_each_benchmark_run(capsys):
     classes = describe_traffic(STUDIES / "mix.yaml")["classes"]
     assert classes["chat"]["prompt_tokens"]["p50"] == pytest.approx(600, rel=0.02)
@@ -119,7 +127,9 @@ def test_any_terminal_gets_plots_that_fit_and_a_path_that_pastes(
     assert workload_of(pasted(shown, tmp_path / "elsewhere")).trace == str(log)
 
 
-@pytest.mark.parametrize("source", ["missing.csv", "logs/missing.csv", "/no/such/folder", "log"])
+@pytest.mark.parametrize(
+    "source", ["missing.csv", "logs/missing.csv", "/no/such/folder", "log", "a.b/c"]
+)
 def test_a_mistyped_path_is_not_taken_for_a_hub_id(source):
     with pytest.raises(InputError, match=f"{source} does not exist"):
         traffic(source)
@@ -158,6 +168,24 @@ def test_init_takes_a_servers_lengths_and_never_its_credentials(capsys):
     expected = {**describe_traffic("metrics")["workload"], "load": "capacity"}
     assert yaml.safe_load(written)["workload"] == expected
     assert workload_of("s.yaml").shared_prefix_tokens == 132
+
+
+@pytest.mark.parametrize("source", ["localhost/metrics", "vllm.test/llm/metrics?tenant=hush"])
+def test_an_address_with_no_scheme_or_port_is_told_from_a_path(source):
+    assert is_url(source) and not is_url("./logs/metrics") and not is_url("org/metrics")
+
+
+def test_init_guesses_a_ttft_that_suits_the_prompts_and_counts_each_class(capsys):
+    Path("long.yaml").write_text(
+        f"server: {{model: {MODEL}}}\nworkload:\n  mix:\n"
+        "  - {name: a, share: 1, trace: log.csv}\n"
+        "  - {name: b, share: 1, prompt_tokens: 20000, output_tokens: 9}\nslo: {ttft: 9s}\n"
+    )
+    for source, ttft in (("questions.jsonl", "500ms"), ("log.csv", "1s"), ("long.yaml", "5s")):
+        init(model=MODEL, gpu="H100", traffic=source)
+        shown = capsys.readouterr()
+        assert yaml.safe_load(shown.out)["slo"] == {"ttft": ttft, "tpot": "50ms"}
+    assert "Class a: Used: 40 requests." in shown.err
 
 
 def test_init_copies_a_mix_and_sets_a_datasets_answers():
