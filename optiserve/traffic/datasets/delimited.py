@@ -18,6 +18,7 @@ _HEADER_LINES = 50
 _LONGEST_HEADER = 20_000
 _NOT_DATA = re.compile(r"[\s\x00\x1a,;|\"]*|```\w*\s*|[\s|:]*---[\s|:-]*")
 """An empty row, or the fence or the rule of a table that was copied from Markdown."""
+_NUMBER = re.compile(r"-?\d[\d.,]*")
 _QUOTE_REMEDY = "Put quotes around the whole cell, and double each quote inside it."
 
 
@@ -62,19 +63,31 @@ def _header(head: list[str], wanted: frozenset[str] | set[str], is_text: bool) -
     for number, line in enumerate(head, 1):
         found = []
         for separator in _SEPARATORS:
-            reader = csv.reader(
-                [line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True
-            )
-            cells = [cell.strip() for cell in next(reader, [])]
+            cells = _split(line, separator)
             known = [name for name in map(names.plain, cells) if name in names.KNOWN]
-            is_alone = len(cells) == 1 and not "".join(head[: number - 1]).strip()
+            is_first = not "".join(head[: number - 1]).strip()
+            is_alone = len(cells) == 1 and is_first
             # A prompt such as `Question, please` is no header.
             is_clear = len(known) > 1 or is_alone or (separator == "\t" and len(cells) > 1)
-            if wanted.intersection(known) and (is_clear or not is_text):
+            is_named = wanted.intersection(known) and (is_clear or not is_text)
+            if is_named and (is_first or not _is_data(cells, separator, head)):
                 found.append((len(known), len(cells), _Header(number, separator, cells)))
         if found:
             return max(found, key=lambda each: each[:2])[2]
     return None
+
+
+def _split(line: str, separator: str) -> list[str]:
+    reader = csv.reader([line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in next(reader, [])]
+
+
+def _is_data(cells: list[str], separator: str, head: list[str]) -> bool:
+    """Tell a row that has a value such as `text` or `user` from a header under a title."""
+    others = [row for line in head if (row := _split(line, separator)) != cells]
+    pairs = (pair for row in others for pair in zip(cells, row, strict=False))
+    recurs = any(cell == other and names.plain(cell) in names.PROMPT for cell, other in pairs)
+    return recurs or any(map(_NUMBER.fullmatch, cells))
 
 
 def _table(path: Path, header: _Header, lines: Iterator[str]) -> Iterator[tuple[str, Any]]:

@@ -44,10 +44,13 @@ def hub_rows(dataset: str, env: Mapping[str, str], notes: list[str]) -> Iterator
         except subprocess.TimeoutExpired:
             child, cause = None, f"it took over {_DOWNLOAD_SECONDS:,} s"
         if child is None or child.returncode:
-            raise InputError(
-                f"Cannot load the dataset {dataset}: {Redactor().text(cause)}\n"
-                "Check its id and HF_TOKEN, or save its prompts to a file and name that."
+            remedy = (
+                "Name the file in it that holds the prompts."
+                if Path(dataset).is_dir()
+                else "Check its id and HF_TOKEN, or save its prompts to a file and name that."
             )
+            said = Redactor().text(cause)
+            raise InputError(f"Cannot load the dataset {dataset}: {said}\n{remedy}")
         notes.append(child.stdout.strip().rpartition("\n")[2])
         with saved.open() as file:
             yield from ((f"row {number}", row) for number, row in map(json.loads, file))

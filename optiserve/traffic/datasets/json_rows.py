@@ -15,7 +15,8 @@ from optiserve.traffic.traces.files import over_limit
 
 _BETWEEN = re.compile(r"(?:[\s,:\x00\x1a\ufeff]+|(?://|#|```)[^\n]*|/\*.*?\*/)*+", re.DOTALL)
 """What may stand around the rows: punctuation, comments and a Markdown fence."""
-_CHUNK = 2_000_000
+_CHUNK = 250_000
+"""So many characters are held ahead, or those of the longest row if a value needs more."""
 _LONGEST_WORD = 16
 """An error so near the end of what has been read may only mean that a value was cut there."""
 _ITEMS_SEEN = 20
@@ -89,13 +90,20 @@ class JsonRows:
     def _peek(self) -> str:
         """Go to the next value or bracket, and return its first character, or none at the end."""
         while True:
-            while not self._is_whole and len(self._text) - self._at < MAX_ROW:
-                more = self._file.read(_CHUNK)
-                self._text, self._at, self._is_whole = self._text[self._at :] + more, 0, not more
+            self._read_ahead(_CHUNK)
             between = _BETWEEN.match(self._text, self._at)
             if not between or between.end() == self._at:
                 return self._text[self._at : self._at + 1]
             self._go_to(between.end())
+
+    def _read_ahead(self, least: int) -> bool:
+        """Hold so many characters from here on, and return whether any had to be read."""
+        if self._is_whole or len(self._text) - self._at >= least:
+            return False
+        more = self._file.read(least)
+        self._text, self._at = self._text[self._at :] + more, 0
+        self._is_whole = len(more) < least
+        return True
 
     def _go_to(self, at: int) -> None:
         self._line += self._text.count("\n", self._at, at)
@@ -107,7 +115,7 @@ class JsonRows:
         except json.JSONDecodeError as error:
             is_cut = error.pos + _LONGEST_WORD > len(self._text) or "Unterminated" in error.msg
             if is_cut and not self._is_whole:
-                return _IN_PIECES
+                return self._value() if self._read_ahead(MAX_ROW) else _IN_PIECES
             raise self._broken(error.pos, error.msg.removesuffix(" at")) from None
         except (RecursionError, ValueError):
             raise self._broken(self._at, "Too deep a nesting or too long a number") from None

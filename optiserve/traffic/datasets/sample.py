@@ -39,7 +39,9 @@ class Row:
 
     @property
     def characters(self) -> int:
-        return sum(len(each.content) for each in self.conversation.messages)
+        """Its size. A text that is not all ASCII counts twice, as it takes more memory."""
+        texts = (each.content for each in self.conversation.messages)
+        return sum(len(text) * (1 if text.isascii() else 2) for text in texts)
 
     @property
     def has_lost_characters(self) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -15,7 +16,7 @@ Tokens = NDArray[np.uint32]
 
 BYTES_PER_TOKEN = 4
 """About what English prose has, in UTF-8. Code and numbers have fewer."""
-_PLAIN = b" abcdefghijklmnopqrstuvwxyz"
+_PLAIN = re.compile(rb"[a-z ]{5,}")
 _LEAST_PLAIN_BYTES = 3
 """Plain words take at least so many bytes a token. Any other byte may be a token of its own."""
 _PIECE = 20_000
@@ -51,8 +52,8 @@ def encode(texts: Iterable[str], tokenizer: tokenizers.Tokenizer | None) -> Iter
 def most_tokens(text: str) -> int:
     """Return a length that the usual tokenizers stay under, also for numbers and other scripts."""
     raw = text.encode()
-    others = len(raw.translate(None, _PLAIN))
-    return others + math.ceil((len(raw) - others) / _LEAST_PLAIN_BYTES)
+    plain = sum(map(len, _PLAIN.findall(raw)))
+    return len(raw) - plain + math.ceil(plain / _LEAST_PLAIN_BYTES)
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -126,6 +126,8 @@ def workbook():
         ("a.jsonl", "", "holds no prompts"),
         ("a.csv", "prompt\n", "holds no prompts"),
         ("a.csv", "Why?\nHow?\n", "no column is named as a prompt. Its first line is `Why\\?`"),
+        ("a.csv", "kind,ask\ntext,Why?\ntext,How?\n", "no column is named as a prompt"),
+        ("a.csv", "id,kind,ask\n1,question,Why?\n2,order,Go\n", "no column is named as a prompt"),
         ("a.csv", 'prompt\nok\n"Open\nnext\nlast\n', "a.csv:3: a quote opens"),
         ("a.csv", 'prompt\n"Open\n"Again\n', "a.csv:2: a quote opens"),
         ("a.csv", "id,prompt\n1,a\n2,Hello, world\n", "a.csv:3: this row has 3 cells"),
@@ -197,3 +199,6 @@ def test_a_dataset_in_the_hub_s_layout_is_loaded_by_its_library(tmp_path):
     assert (tmp_path / "hub").is_dir()
     with pytest.raises(InputError, match="Cannot load the dataset nobody/nothing"):
         DatasetSource(Requests(dataset="nobody/nothing"), env=env)
+    (empty := tmp_path / "empty").mkdir()
+    with pytest.raises(InputError, match="Name the file in it"):
+        DatasetSource(Requests(dataset=str(empty)), env=env)
