@@ -3,6 +3,7 @@
 Real client processes load the tests' stand-in server over loopback. The tokenizer has 4,096 words,
 so a request is as large as with a real model. Each process's CPU time is read when the first
 request reaches the server and when the last one does, and is divided by the requests in between.
+The server's prefill takes no time, so that long prompts do not add the client's idle seconds.
 A `workload` is sent by optiserve's senders, and a run with a `profile` by GuideLLM's scheduler.
 
 Run `python -m benchmarks.client_cpu [REQUESTS]`. docs/benchmarks.md has the figures.
@@ -98,7 +99,7 @@ def main(requests: int) -> None:
         standin, tokenizer = harness.StandIn(name), write_tokenizer(Path(name) / "tokenizer")
         with drivers.Driver("guidellm", standin, GUIDELLM__MAX_WORKER_PROCESSES="1") as driver:
             for key, length in rows:
-                with drivers.serve(standin, *flags) as url:
+                with drivers.serve(standin, *flags, STANDIN_PREFILL="0") as url:
                     options = options_of(key, length, requests)
                     each = milliseconds_each(driver, url, options, requests, tokenizer)
                 standin.journal.write_text("")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -166,6 +167,9 @@ def _prepared_count(strategy: Any, constraints: dict[str, Any], level: int) -> i
     first_waves = 2 * (strategy.requests_limit or _QUEUED_AHEAD)
     if hasattr(strategy, "rate"):
         count = min(count, strategy.rate * seconds + _QUEUED_AHEAD)
+    elif strategy.defines_arrival_schedule:
+        # A trace ends with its rows.
+        count = min(count, sys.maxsize // 2)
     elif seconds < math.inf:
         count = min(count, first_waves)
     return int(count if count < math.inf else first_waves)
