@@ -47,6 +47,8 @@ def _was_no_better(stored: StoredRun, arm: Arm, higher: bool) -> bool:
         if result.metrics and is_number(budget := result.candidate.params.get(_BUDGET))
         if (budget > own if higher else budget < own)
     ]
+    if (verdict := stored.state.verdict) and verdict.winner == arm.result.number:
+        return bool(beyond)  # The reruns may have overruled a higher score in the search.
     sign = 1 if stored.config.objectives[0].maximize else -1
     return bool(beyond) and all(r.score is None or sign * r.score <= sign * score for r in beyond)
 

@@ -69,6 +69,9 @@ def test_the_latency_wall_advises_no_budget_that_was_tried_in_vain(
     stored = quick_run(tmp_path, workload=streams(4, 256, 16), slo={slo: "2ms"}, tune=tune)
     stored = rewrite(stored, lambda result: replace(result, values=[5 + gain * result.number]))
     assert advice in diagnose(stored)[0].next_step
+    if gain > 0:
+        kept = replace(stored.state.verdict, winner=0)
+        assert "no better" in diagnose(rewrite(stored, replace, verdict=kept))[0].next_step
 
 
 @pytest.mark.parametrize(
