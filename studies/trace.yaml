@@ -22,8 +22,7 @@ slo:
 
 tune:
   # In a burst, a large budget clears the queue sooner, and stalls the replies under way.
-  max-num-batched-tokens: {values: [512, 1024, 2048, 8192], log: true}
-  max-num-seqs: {values: [64, 256], log: true}
+  max-num-batched-tokens: {values: [256, 512, 1024, 2048, 4096], log: true}
 
 optimization:
-  trials: 6
+  trials: 5
