@@ -120,6 +120,16 @@ def test_chat_requests_and_conversations_pass_through(guidellm, standin):
 
 
 @pytest.mark.slow
+def test_think_time_does_not_count_as_sending_late(guidellm, standin):
+    options = passed({"kind": "constant", "rate": 20}, {**TEXT, "turns": 2, "delay": 0.5})
+    options["constraints"] = [{"kind": "max_duration", "seconds": 3}]
+    with serve(standin) as url:
+        (level,) = guidellm.run(url, options).levels
+    later = [request for request in level.requests if request.prompt_tokens > 48]
+    assert {request.dispatch_delay for request in later} == {0}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("profile", "fewest"),
     [

@@ -55,6 +55,8 @@ def _request(record: Any, status: RequestStatus, origin: float, is_open_loop: bo
     end = record.request_end_time
     start = record.request_start_time or end
     first, last = timings.first_token_iteration, timings.last_token_iteration
+    # GuideLLM counts the think time before a conversation's later turn as its own delay.
+    is_scheduled = is_open_loop and timings.predecessor_completed is None
     return Request(
         status=status,
         start=start - origin,
@@ -63,8 +65,7 @@ def _request(record: Any, status: RequestStatus, origin: float, is_open_loop: bo
         decode=None if first is None or last is None else last - first,
         prompt_tokens=record.prompt_tokens or 0,
         output_tokens=record.output_tokens or 0,
-        # A later turn of a conversation must wait for the one before, through no fault of ours.
-        dispatch_delay=max(0.0, record.turn_scheduling_delay or 0.0) if is_open_loop else 0.0,
+        dispatch_delay=max(0.0, record.request_dispatch_delay or 0.0) if is_scheduled else 0.0,
         error=record.info.error if status == "error" else None,
     )
 
