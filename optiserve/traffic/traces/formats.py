@@ -1,9 +1,11 @@
 """Tells a trace's format from its first bytes, whatever the file is called."""
 
+import re
 from pathlib import Path
 
 from optiserve.records.errors import InputError
 from optiserve.traffic.traces.agent_sessions import AgentSessions, is_session, session_files
+from optiserve.traffic.traces.columns import Role, find_columns
 from optiserve.traffic.traces.delimited import Delimited
 from optiserve.traffic.traces.files import CHUNK, open_bytes, open_text
 from optiserve.traffic.traces.json_log import (
@@ -20,6 +22,20 @@ from optiserve.traffic.traces.table import Table
 _LINES_SEEN = 20
 _PACKED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\xfd7zX", b"BZh9", b"\x28\xb5\x2f\xfd")
 """How zip, old Excel, xz, bzip2 and zstd files begin."""
+_KEY = re.compile(r'[{,]\s*"([^"\\]{1,100})"\s*:')
+
+
+def is_other_json(path: Path) -> bool:
+    """Return whether this is a large JSON object whose first keys name no time or prompt length.
+
+    It spares parsing a dataset whose rows all stand in one object, which takes gigabytes.
+    """
+    with open_text(path) as text:
+        head = text.read(CHUNK)
+    if len(head) < CHUNK or not head.lstrip().startswith("{") or "\n{" in head:
+        return False
+    names = [(key,) for key in dict.fromkeys(_KEY.findall(head))]
+    return find_columns(names).keys().isdisjoint((Role.TIME, Role.PROMPT))
 
 
 def table_in(path: Path) -> Table:

@@ -36,11 +36,11 @@ def is_trace(path: Path) -> bool:
     """Tell a trace, even a broken one, from a dataset of prompts, by its first rows."""
     from optiserve.traffic.traces.agent_sessions import session_files
     from optiserve.traffic.traces.columns import AGENT_COLUMNS, are_of_a_trace
-    from optiserve.traffic.traces.formats import table_in
+    from optiserve.traffic.traces.formats import is_other_json, table_in
 
     try:
         if not path.is_dir():
-            return are_of_a_trace(table_in(path).names)
+            return not is_other_json(path) and are_of_a_trace(table_in(path).names)
         tables = map(table_in, session_files(path)[:_FILES_SEEN])
         return any(each.names == list(AGENT_COLUMNS.values()) for each in tables)
     except InputError:
