@@ -1,5 +1,6 @@
 """Amounts that may differ from request to request: lengths, turns and pauses."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
@@ -53,9 +54,17 @@ def centre(amount: float | Distribution | None) -> float:
     return amount.centre if isinstance(amount, Distribution) else amount or 0
 
 
+def _distribution(written: dict[str, Any] | Distribution) -> Distribution:
+    for key in written if isinstance(written, dict) else ():
+        # The key that is spelled most like `p50` is `p95`, which would be bad advice.
+        if key != "p95" and re.fullmatch(r"p\d+", str(key)):
+            raise Problem(f"unknown key. {_FORMS}", key)
+    return Distribution.model_validate(written)
+
+
 def _count(written: object) -> int | Distribution:
     if isinstance(written, dict | Distribution):
-        return Distribution.model_validate(written)
+        return _distribution(written)
     if isinstance(written, list):
         raise Problem(f"cannot be a list. {_FORMS}")
     if (count := whole_number(written)) < 1:
@@ -73,7 +82,7 @@ def _pause(written: object) -> float | Distribution:
     if not isinstance(written, dict):
         return _seconds_or_none(written)
     known = Distribution.model_fields
-    return Distribution.model_validate(
+    return _distribution(
         {k: _seconds_or_none(v) if k in known and v is not None else v for k, v in written.items()}
     )
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from optiserve.config.limits import MAX_TOKENS, MAX_TURNS
-from optiserve.config.workload import Requests
+from optiserve.config.workload import Requests, TrafficClass
 from optiserve.records.errors import InputError
 from optiserve.records.traffic import Profile, Session, Span, Turn
 from optiserve.traffic.arrivals import schedule
@@ -51,8 +51,9 @@ class MadeUp:
                 break
         left_out = tally["left out"] / tally.total()
         if left_out > _MOST_LEFT_OUT:
+            owner = f"class {wanted.name}" if isinstance(wanted, TrafficClass) else "the workload"
             raise InputError(
-                f"{left_out:.0%} of its requests are longer than the context of "
+                f"{left_out:.0%} of the requests of {owner} are longer than the context of "
                 f"{self._context:,} tokens.\nShorten them, or raise server.max-model-len."
             )
         turns = [turn for conversation in sample for turn in conversation]

@@ -21,7 +21,8 @@ _PROMPTS, _OUTPUTS = "request_prompt_tokens", "request_generation_tokens"
 # Ray and other collectors turn the colon into an underscore, and older releases put `gpu_` first.
 _WANTED = re.compile(
     rf"(?m)^[ \t]*(?:ray_)?vllm[:_](?:gpu_)?"
-    rf"((?:{_PROMPTS}_|{_OUTPUTS}_|prefix_cache_(?:hits|queries)_total|cache_config_info).*)"
+    rf"((?:{_PROMPTS}_|{_OUTPUTS}_|prefix_cache_(?:hits_total|queries_total|hit_rate)"
+    r"|cache_config_info).*)"
 )
 _OF_A_PAGE = re.compile(
     r"(?m)^[ \t]*(# TYPE \S+ (counter|gauge|histogram|summary)\s*$|vllm:\w+\{\w+=\")"
@@ -102,6 +103,8 @@ class MetricsPage:
                 (sample,) = next(iter(text_string_to_metric_families(found[1]))).samples
                 labels = dict(sample.labels)
                 edge = float(labels.pop("le", "inf"))
+                if sample.name == "prefix_cache_hit_rate" and sample.value < 0:
+                    continue  # Older releases write -1 while the cache is off.
                 if not (0 <= sample.value < _LARGEST_COUNT and edge >= 0):
                     raise ValueError(sample)
             except (ValueError, LookupError, StopIteration):
@@ -154,10 +157,7 @@ class MetricsPage:
 
     def _profile(self, by_model: Counter[str]) -> Profile:
         requests = self._prompts.requests
-        hits, queries = (
-            sum(each.values.get(f"prefix_cache_{name}_total", 0) for each in self._engines)
-            for name in ("hits", "queries")
-        )
+        hits, queries = map(sum, zip(*map(_hits_and_queries, self._engines), strict=True))
         starts = [each.values.get(f"{_PROMPTS}_created", math.inf) for each in self._engines]
         seconds = self._now - min(starts) if self._now else 0.0
         has_rate = seconds >= _LEAST_SECONDS
@@ -184,6 +184,17 @@ class MetricsPage:
             seconds=seconds if has_rate else None,
             notes=notes,
         )
+
+
+def _hits_and_queries(engine: _Engine) -> tuple[float, float]:
+    """Return the tokens that hit the prefix cache, and all. Older releases give only the ratio."""
+    values = engine.values
+    if queries := values.get("prefix_cache_queries_total"):
+        return values.get("prefix_cache_hits_total", 0), queries
+    if (rate := values.get("prefix_cache_hit_rate")) is None:
+        return 0, 0
+    tokens = values.get(f"{_PROMPTS}_sum", 0)
+    return rate * tokens, tokens
 
 
 def _requests_by_model(engines: list[_Engine]) -> Counter[str]:

@@ -79,7 +79,8 @@ class Traffic:
         profile = self.profile
         if not profile.rate:
             raise InputError(
-                f"The trace {workload.trace} has no rate of its own to scale.\n"
+                f"The trace {workload.trace} has no rate of its own, since its times are all "
+                "equal or its sessions have no common clock.\n"
                 "Use `load: {rate: R}`, or `load: capacity`."
             )
         rate = profile.rate * workload.load.scale

@@ -181,3 +181,11 @@ def test_a_page_past_the_limit_is_refused(monkeypatch, tmp_path):
         for source in (address, tmp_path / "page"):
             with pytest.raises(InputError, match="over the limit of 1,000 bytes"):
                 describe_traffic(source)
+
+
+@pytest.mark.parametrize(("gauge", "reuse"), [(0.3, pytest.approx(0.3)), (-1, None)])
+def test_an_older_release_gives_its_hit_rate_as_a_gauge(gauge, reuse):
+    lengths = [line for line in SMALL.splitlines(keepends=True) if "vllm:request_" in line]
+    labels = re.search(r"_sum(\{.*\})", "".join(lengths))[1]
+    text = "".join(lengths) + f"vllm:gpu_prefix_cache_hit_rate{labels} {gauge}\n"
+    assert profile(text).prefix_reuse == reuse

@@ -7,6 +7,7 @@ from optiserve.records.traffic import Message
 from optiserve.traffic.datasets import names
 from optiserve.traffic.datasets.messages import (
     has_media,
+    has_reasoning,
     joined,
     listed,
     messages_in,
@@ -40,6 +41,8 @@ class Conversation(NamedTuple):
     columns: tuple[str, ...]
     """The plain names of the columns that its prompts come from."""
     has_media: bool
+    has_reasoning: bool
+    """Whether a message keeps its reasoning apart from its text."""
 
 
 def conversation_of(row: Any) -> Conversation:
@@ -68,6 +71,7 @@ def conversation_of(row: Any) -> Conversation:
         _length(first(fields, names.LENGTH)),
         tuple(columns),
         bool(media),
+        any(has_reasoning(fields[name]) for name in columns),
     )
 
 

@@ -47,7 +47,8 @@ def delimited_rows(
     elif found := [line for line in head if line.strip()]:
         raise InputError(
             f"{path}: no column is named as a prompt. Its first line is {names.shown(found[:1])}.\n"
-            "Name the column `prompt`, or save one prompt on each line of a .txt file."
+            "Name the column `prompt`, or save one prompt on each line of a .txt file. "
+            + names.OR_A_TRACE
         )
 
 

@@ -38,6 +38,12 @@ def has_media(value: Any) -> bool:
     return isinstance(value, list) and any(map(has_media, value))
 
 
+def has_reasoning(value: Any) -> bool:
+    """Return whether a list of messages has one with reasoning beside its text."""
+    items = value if isinstance(value, list) else ()
+    return any(each.get(key) for each in items if isinstance(each, dict) for key in names.REASONING)
+
+
 def _is_media(fields: dict[str, Any]) -> bool:
     kind = str(fields.get("type") or next(iter(fields), ""))
     return any(word in kind for word in _MEDIA)

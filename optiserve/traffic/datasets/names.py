@@ -27,18 +27,25 @@ PLURAL = _names("prompts questions queries texts")
 """These two are the prompt only where no other column is."""
 SYSTEM = _names("systemprompt system systemmessage systeminstruction instructions prefix")
 TOOLS = _names("tools functions")
-ANSWER = _names("output response completion answer assistant gpt bot reply target solution summary")
+ANSWER = _names("output response completion solution answer assistant gpt bot reply target summary")
 LENGTH = _names(
     "outputtokens outputtokenscount completiontokens outputlength outputlen expectedoutputlen "
     "maxtokens maxcompletiontokens maxoutputtokens maxnewtokens"
 )
-REQUEST = _names("body request params payload")
+REQUEST = _names("body request params payload modelinput")
 """These hold one request to an API, with whatever was said before it."""
-NESTING = (*REQUEST, *_names("row data input inputs parameters generationconfig usage"))
+NESTING = (
+    *REQUEST,
+    *_names("row data input inputs parameters generationconfig inferenceconfig usage"),
+)
 SPEAKER = _names("role from speaker author sender")
 SPEECH = _names("content value text parts message utterance")
 MEDIA = _names("image images audio audios video videos")
 THREAD = _names("conversationid sessionid chatid threadid dialogueid dialogid messagetreeid")
+MESSAGE_ID = _names("messageid id")
+PARENT_ID = _names("parentid parentmessageid")
+REASONING = _names("reasoning_content reasoning thinking")
+"""These keys of a message are spelled as the APIs spell them."""
 
 PROMPT = frozenset((*CHAT, *ASKING, *BEFORE, *AFTER, *VAGUE))
 KNOWN = PROMPT | {*PLURAL, *SYSTEM, *ANSWER, *LENGTH, *SPEAKER, *THREAD, "id"}
@@ -52,6 +59,10 @@ ROLES = {
     }.items()
     for name in names.split()
 }
+OR_A_TRACE = (
+    "A request log is a `trace`, and needs `timestamp`, `prompt_tokens` and `output_tokens`."
+)
+"""Follows the remedy for a file in which no prompt is found."""
 _LONGEST_NAME = 100
 
 

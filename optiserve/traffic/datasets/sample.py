@@ -73,7 +73,7 @@ class Sample:
         is_hub = is_on_hub(dataset)
         rows = hub_rows(dataset, env, self.notes) if is_hub else rows_of(Path(dataset), self.notes)
         try:
-            for place, row in _gathered(rows):
+            for place, row in _gathered(_first_branches(rows, self.notes)):
                 self._read(place, row, turns)
         except RecursionError:
             raise InputError(f"{dataset}: a row is nested too deeply.\nRemove it.") from None
@@ -126,7 +126,8 @@ class Sample:
         if self.skipped.total() > _MOST_BROKEN * rows:
             reason, count = self.skipped.most_common(1)[0]
             remedy = (
-                "Put the text under `prompt`, or a conversation under `messages`."
+                "Put the text under `prompt`, or a conversation under `messages`. "
+                + names.OR_A_TRACE
                 if reason == NO_PROMPT
                 else "Write the number of tokens in digits alone, such as 2000."
             )
@@ -142,6 +143,28 @@ class Sample:
         used = {*read, *names.ANSWER}
         if unread := [name for name in self._unread if names.plain(name) not in used]:
             yield f"The text under {names.shown(unread)} is no part of the prompts."
+
+
+def _first_branches(rows: Iterable[tuple[str, Any]], notes: list[str]) -> Iterator[tuple[str, Any]]:
+    """Leave out the messages of a tree that reply to any but the last one that was kept."""
+    seen: set[str] = set()
+    last, others = None, 0
+    for place, row in rows:
+        if role_of(row):
+            fields = names.filled(row)
+            own = str(names.first(fields, names.MESSAGE_ID))
+            parent = names.first(fields, names.PARENT_ID)
+            if parent is None or str(parent) not in seen:
+                seen.clear()
+            is_other = bool(seen) and str(parent) != last
+            seen.add(own)
+            if is_other:
+                others += 1
+                continue
+            last = own
+        yield place, row
+    if others:
+        notes.append(f"Messages outside their conversation's first branch, not sent: {others:,}.")
 
 
 def _gathered(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

@@ -189,6 +189,11 @@ class DatasetSource:
             yield f"Requests with no answer length, which take another's: {self._unknown:,}."
         if media := sum(row.conversation.has_media for row in sample.rows):
             yield f"Rows whose images, sounds or files are not sent: {round(scale * media):,}."
+        if reasoned := sum(row.conversation.has_reasoning for row in sample.rows):
+            yield (
+                f"Rows whose recorded reasoning is not counted: {round(scale * reasoned):,}. "
+                "For a model that reasons, set `output_tokens`."
+            )
         if lost := [row.place for row in sample.rows if row.has_lost_characters]:
             yield (
                 f"Some characters could not be decoded, as in {_earliest(lost)}. "

@@ -18,14 +18,22 @@ Keys = NDArray[np.uint64]
 _DECIMAL = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _SPACING = "[\\s'\N{RIGHT SINGLE QUOTATION MARK}\N{REPLACEMENT CHARACTER}\\x00]"
 """What may group digits. An older spreadsheet's no-break space arrives as an unreadable one."""
-_BLANKS = pa.array(["", "-", "-1", "null", "none", "nan", "na", "n/a"])
+_BLANKS = pa.array(
+    ["", "-", "-1", "null", "none", "nil", "undefined", "nan", "na", "n/a", "<na>", "\\n"]
+)
 
 
 def as_text(cells: pa.Array) -> pa.Array:
     """Return the cells as trimmed text. Those of a type that has no spelling become null."""
     if pa.types.is_nested(cells.type):
         return pa.nulls(len(cells), pa.string())
-    return pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    try:
+        return pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    except pa.ArrowInvalid:
+        # Databases write UUIDs and hashes to Parquet as bytes, which are no text.
+        return pa.array(
+            [each.hex() if each else "" for each in cells.cast(pa.binary()).to_pylist()]
+        )
 
 
 def floats(cells: pa.Array) -> Floats:

@@ -86,6 +86,7 @@ _NAMES = {
         "arrival|arrived|start|started|received|(?:event|log)?time|timegenerated|loggedat",
         "date|t|epoch|unix|offset|when|timesincestart|(?:request|req)(?:time|date|at)",
         "(?:end|ended|finish|finished|completed)(?:at|time|timestamp)",
+        "(?:logging|logged|recorded|inserted|ingested)(?:at|time)|asctime|[a-z]+timestamp",
     ),
     Role.DATE: [f"(?:date|day){_CLOCK}"],
     Role.PROMPT: _counts(
@@ -119,6 +120,7 @@ _NAMES = {
 """The patterns of each role's names, without case or punctuation, the most telling first."""
 _PATTERNS = {role: [re.compile(each) for each in names] for role, names in _NAMES.items()}
 _TEXT = re.compile("prompts?|text|messages|conversations?|question|instruction|input|turns|body")
+_TOTAL = re.compile("(?:usage)?(?:totaltokens?(?:count)?|tokenstotal)")
 _LONGEST_NAME = 200
 
 MOONCAKE, BAILIAN, BURSTGPT = "Mooncake trace", "Bailian trace", "BurstGPT trace"
@@ -146,6 +148,9 @@ def find_columns(names: Iterable[Name]) -> Columns:
             found[role] = min(fits, key=lambda fit: fit[:-1])[-1]
     if found == AGENT_COLUMNS:
         return found
+    lacks_output = Role.PROMPT in found and Role.OUTPUT not in found
+    if lacks_output and (total := next(filter(is_total, spelled), None)):
+        found[Role.OUTPUT] = total
     unused = [Role.SESSION] if {Role.CHAT, Role.PARENT} <= set(found) else [Role.CHAT, Role.PARENT]
     unused.append(Role.SCOPE)
     if len(found.get(Role.REQUESTS, ())) > len(found.get(Role.PROMPT, ())):
@@ -157,6 +162,11 @@ def find_columns(names: Iterable[Name]) -> Columns:
     if not _last(found.get(Role.OUTPUT)).endswith("candidatestokencount"):
         unused.append(Role.THOUGHTS)
     return {role: name for role, name in found.items() if role not in unused}
+
+
+def is_total(name: Name) -> bool:
+    """Tell whether a column counts the prompt and the answer together."""
+    return any(map(_TOTAL.fullmatch, _spellings(name)))
 
 
 def required_found(names: Iterable[Name]) -> int:

@@ -13,8 +13,13 @@ from optiserve.traffic.traces.cells import Floats, floats, matches
 _STAMP = (
     r"(?i)^\[?(?P<date>.*?)[T\s,:_@]*?(?:(?:^|[T\s,:_@])(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
     r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\s*(?P<half>[AP]M)?\s*(?P<zone>[A-Z]{1,5})?\s*"
-    r"(?:(?P<east>[+-]\d\d?):?(?P<east_minutes>\d\d)?)?(?:\s*[A-Z]{3,5}|\[.*\])?)?\]?$"
+    r"(?:(?P<east>[+-]\d\d?):?(?P<east_minutes>\d\d)?)?(?:\s*[A-Z]{3,5}|\[.*\]|\s*\(.*\))?)?\]?$"
 )
+_REORDERED = {
+    r"^(.*) (\d\d:\d\d:\d\d(?: [A-Z]{3,5})?) (\d{4})$": r"\1 \3 \2",
+    r"^(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)(\d\d)": r"\1-\2-\3T\4:\5:\6",
+}
+"""Other forms as `_STAMP` has them: the year last, as `date` prints it, and compact ISO 8601."""
 _SUMMER_ZONES = "^([A-Z]+DT|[CEW]EST|BST)$"
 """A named zone only matters where a log crosses into summer time, which these are."""
 _ORNAMENTS = re.compile(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|\bat$")
@@ -22,6 +27,7 @@ _FORMATS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %
 _DAY_FIRST = ("%d %m %Y", "%d %m %y")
 _MONTH_FIRST = ("%m %d %Y", "%m %d %y")
 _LONGEST_DATE = 40
+_CELLS_SAMPLED = 200
 
 
 def seconds_of(stamps: pa.Array) -> Floats:
@@ -43,7 +49,11 @@ def read_dates(text: pa.Array) -> tuple[Floats, Floats]:
             text[:1].cast(pa.timestamp("ns", zone))  # A whole column is slow to fail.
             seconds = seconds_of(text.cast(pa.timestamp("ns", zone)))
             return seconds, seconds
-    parts = pc.extract_regex(pc.utf8_normalize(text, "NFKC"), _STAMP)
+    text = pc.utf8_normalize(text, "NFKC")
+    for form, usual in _REORDERED.items():
+        if matches(text[:_CELLS_SAMPLED], form).any():
+            text = pc.replace_substring_regex(text, form, usual)
+    parts = pc.extract_regex(text, _STAMP)
 
     def part(name: str) -> pa.Array:
         return pc.struct_field(parts, name).fill_null("")

@@ -13,7 +13,7 @@ from optiserve.traffic.traces.json_log import (
     JsonDocument,
     JsonLines,
     parse_line,
-    wrapping_key,
+    wrapping_keys,
 )
 from optiserve.traffic.traces.json_values import BETWEEN, json_values
 from optiserve.traffic.traces.parquet import Parquet
@@ -63,4 +63,4 @@ def table_in(path: Path) -> Table:
         return Delimited(path)
     if is_session(first if has_lines else next(json_values(path))):
         return AgentSessions([path])
-    return JsonLines(path) if has_lines and not wrapping_key(first) else JsonDocument(path)
+    return JsonLines(path) if has_lines and wrapping_keys(first) is None else JsonDocument(path)

@@ -22,6 +22,10 @@ STAMPED = re.compile(r"(\d{4}-\d\d-\d\dT\S+)[ \t]+(?=\{)")
 """CloudWatch's exports and `kubectl logs --timestamps` write the time before each object."""
 _SPAN_LISTS = ("resourceSpans", "scopeSpans", "spans")
 """The keys under which OpenTelemetry's exporters and Jaeger nest their spans."""
+_EVERY_KEY = "\0"
+"""Stands for all the keys of an object that holds a request under each."""
+_DEEPEST_WRAPPER, _KEYS_SEEN = 2, 8
+"""Requests are looked for so many objects deep, as in `hits.hits`, under so many keys of each."""
 _BATCH_ROWS = 10_000
 _BLOCK_BYTES = 1_000_000
 """Arrow shares a chunk among its threads in blocks of this size."""
@@ -91,29 +95,52 @@ class JsonDocument(Table):
     def _records(self) -> Iterator[Any]:
         values = json_values(self._path)
         for first in values:
-            key = wrapping_key(first)
+            keys = wrapping_keys(first)
             for value in itertools.chain([first], values):
-                yield from _unwrapped(value, (key, *_SPAN_LISTS) if key else ())
+                yield from (value,) if keys is None else _unwrapped(value, keys)
 
 
-def wrapping_key(value: Any) -> str | None:
-    """Return the key under which an object holds a list of requests, unless it is one itself."""
-    if not isinstance(value, dict) or required_found(examples([value])) == len(REQUIRED):
+def wrapping_keys(value: Any, depth: int = _DEEPEST_WRAPPER) -> tuple[str, ...] | None:
+    """Return the keys under which an object holds several requests, or None if it does not."""
+    if not isinstance(value, dict):
         return None
-    for key, items in value.items():
+    if _is_index(value):
+        return (_EVERY_KEY,)
+    indexes = [key for key in itertools.islice(value, _KEYS_SEEN) if _is_index(value[key])]
+    if _is_request({key: each for key, each in value.items() if key not in indexes}):
+        return None
+    for number, (key, items) in enumerate(value.items()):
         if isinstance(items, list) and as_object(items) is None:
-            rows = _unwrapped({key: items}, (key, *_SPAN_LISTS))
+            rows = _unwrapped({key: items}, keys := (key, *_SPAN_LISTS))
             if key == _SPAN_LISTS[0] or required_found(examples(rows)) > 1:
-                return str(key)
+                return keys
+        elif (
+            depth and number < _KEYS_SEEN and (in_it := wrapping_keys(items, depth - 1)) is not None
+        ):
+            return (key, *in_it)
     return None
 
 
+def _is_request(value: Any) -> bool:
+    return isinstance(value, dict) and required_found(examples([value])) == len(REQUIRED)
+
+
+def _is_index(value: Any) -> bool:
+    """Tell whether this holds a whole request under each of its keys, such as their ids."""
+    first = list(itertools.islice(value.values(), _KEYS_SEEN)) if isinstance(value, dict) else []
+    return len(first) > 1 and sum(map(_is_request, first)) > len(first) / 2
+
+
 def _unwrapped(value: Any, keys: tuple[str, ...]) -> Iterator[Any]:
-    """Yield the items of the lists under these keys, each of which lies inside the one before."""
+    """Yield the items that lie under these keys, each of which is inside the one before."""
+    if keys == (_EVERY_KEY,) and isinstance(value, dict):
+        yield from value.values()
+        return
     for index, key in enumerate(keys if isinstance(value, dict) else ()):
-        if isinstance(value.get(key), list):
-            for item in value[key]:
-                yield from _unwrapped(item, keys[index + 1 :])
+        inner, rest = value.get(key), keys[index + 1 :]
+        if isinstance(inner, list | dict):
+            for item in inner if isinstance(inner, list) else [inner]:
+                yield from _unwrapped(item, rest)
             return
     yield value
 

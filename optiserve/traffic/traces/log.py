@@ -27,6 +27,7 @@ from optiserve.traffic.traces.columns import (
     Columns,
     Role,
     find_columns,
+    is_total,
     layout_of,
     shown,
     unit_in,
@@ -90,6 +91,8 @@ def read_log(path: Path, table: Table, context: int | None) -> Log:
     for counts, parts in zip((prompts, outputs), _PARTS.values(), strict=True):
         for role in columns.keys() & parts:
             counts += np.where(counts < 0, 0, np.maximum(collector.take(role), 0))
+    if is_total(columns[Role.OUTPUT]):
+        outputs = np.where(outputs < 0, outputs, np.maximum(outputs - prompts, _UNREADABLE))
     rows = _usable(times, prompts, outputs, context or MAX_TOKENS, skipped, table.place, places)
     rows = rows[np.argsort(times[rows], kind="stable")]
     times = times[rows] - times[rows[0]]
@@ -227,6 +230,8 @@ def _columns(path: Path, table: Table) -> Columns:
             f"{path}: no column holds {' or '.join(what for what, _ in missing)}. "
             f"It has {names}{' and more' * (len(table.names) > _NAMES_SHOWN)}.\n"
             f"Add or rename a column: {', '.join(name for _, name in missing)}."
+            + " A file of prompts is a `dataset`."
+            * (len(missing) == len(REQUIRED))
         )
     return columns
 
@@ -239,5 +244,6 @@ def _column_notes(columns: Columns) -> list[str]:
         " plus ".join(shown(columns[role]) for role in (whole, *parts) if role in columns)
         for whole, parts in _PARTS.items()
     )
+    output += " less the prompt" * is_total(columns[Role.OUTPUT])
     session = f", sessions from {shown(columns[Role.SESSION])}" if Role.SESSION in columns else ""
     return [f"Times come from {time}{session}, prompts from {prompt} and answers from {output}."]

@@ -31,7 +31,7 @@ _LONGEST_OFFSET = 1e10
 _FASTEST_LIKELY_RATE = 500
 """Times that would give more requests a second than this are unlikely to be milliseconds."""
 _CELLS_SAMPLED = 200
-_LIKE_A_DATE = r"\d:\d\d|\w[-/ ]\w+,?[-/ ]\d{1,4}$|^\d\d?\.\d\d?\.\d\d|^\d{4}\.\d\d?\.\d"
+_LIKE_A_DATE = r"\d:\d\d|\dT\d|\w[-/ ]\w+,?[-/ ]\d{1,4}$|^\d\d?\.\d\d?\.\d\d|^\d{4}\.\d\d?\.\d"
 
 
 class Times:

@@ -137,3 +137,40 @@ def test_any_json_gives_roles_in_turn_or_is_unusable():
         talk = roles[roles[0] == "system" :]
         assert talk == ["user", "assistant"] * max(len(talk) // 2, 1)
     assert read > 1000
+
+
+def test_of_a_tree_of_messages_the_first_branch_is_sent(tmp_path):
+    tree = {"Q1": None, "A1": "Q1", "Q2": "A1", "A2": "Q2", "B2": "Q2", "B1": "Q1", "R2": "B1"}
+    rows = [
+        {"message_id": own, "parent_id": parent, "message_tree_id": "t", "text": own}
+        | {"role": "prompter" if own[0] in "QR" else "assistant"}
+        for own, parent in tree.items()
+    ]
+    source = source_of(tmp_path, lines(*rows))
+    assert prompts(source) == TALK
+    assert source.profile.output_tokens.max == 1
+    assert any("first branch, not sent: 3" in note for note in source.profile.notes)
+
+
+def test_a_worked_solution_is_the_answer_and_not_its_result():
+    row = {"problem": "2 + 2?", "solution": "Count on from two: 4", "answer": "4"}
+    assert conversation_of(row).messages[-1].content == row["solution"]
+
+
+def test_a_bedrock_batch_is_read():
+    request = {"messages": chat("Q1"), "inferenceConfig": {"maxTokens": 9}}
+    found = conversation_of({"recordId": "1", "modelInput": request})
+    assert (found.messages[0].content, found.output_tokens) == ("Q1", 9)
+
+
+def test_reasoning_that_is_not_counted_is_pointed_out(tmp_path):
+    question, answer = chat("Q1", "A1")
+    source = source_of(
+        tmp_path, lines({"messages": [question, answer | {"reasoning_content": "Hm"}]})
+    )
+    assert any("reasoning is not counted: 1" in note for note in source.profile.notes)
+
+
+def test_a_request_log_is_sent_to_the_other_key(tmp_path):
+    with pytest.raises(InputError, match="A request log is a `trace`"):
+        source_of(tmp_path, "when,n_in,n_out\n1,20,3\n", "a.csv")

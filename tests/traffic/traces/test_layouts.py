@@ -282,3 +282,39 @@ def test_a_folder_of_agent_sessions_keeps_pauses_and_subagents(tmp_path):
     assert profile.skipped == {"are JSON, but no agent session": 1}
     assert profile.prefix_reuse == 0.25
     assert [[turn.pause for turn in s.turns] for s in one_lap(source)] == [[0, 6, 9]] * 2
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda rows: {f"id-{index}": row for index, row in enumerate(rows)},
+        lambda rows: {"version": 1, "log": dict(enumerate(rows))},
+        lambda rows: {"took": 3, "hits": {"total": 4, "hits": [{"_source": row} for row in rows]}},
+    ],
+)
+def test_requests_may_stand_under_their_ids_or_deep_in_a_reply(tmp_path, wrapped, indent):
+    rows = [{"time": iso(t), "prompt_tokens": p, "output_tokens": o} for t, p, o in ROWS]
+    assert_holds_the_rows(source_of(tmp_path, json.dumps(wrapped(rows), indent=indent)))
+    assert is_trace(tmp_path / "log")
+
+
+def test_an_answer_is_the_total_less_the_prompt_if_no_column_holds_it(tmp_path):
+    rows = [*((t, p, p + o) for t, p, o in ROWS), (5, 70, 70), (5, 70, 60), (5, 70, "")]
+    source = source_of(tmp_path, table(rows, "logging_time,prompt_tokens,total_tokens"))
+    assert_holds_the_rows(source, skipped=3)
+    assert "`total_tokens` less the prompt" in source.profile.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("ids", "sizes"),
+    [
+        (pa.array([b"\xff" * 16, None, b"\xff" * 16, b"\xfe" * 16]), [2, 1, 1]),
+        (pa.array([b"\xff" * 16, None, b"\xff" * 16, b"\xfe" * 16], pa.uuid()), [2, 1, 1]),
+        (pa.array(["\\N", "\\N", "undefined", "undefined"]), [1, 1, 1, 1]),
+    ],
+)
+def test_a_databases_session_ids_may_be_bytes_or_a_word_for_none(tmp_path, ids, sizes):
+    names = ["timestamp", "prompt_tokens", "output_tokens", "session_id"]
+    parquet.write_table(pa.table([*map(list, zip(*ROWS, strict=True)), ids], names), tmp_path / "a")
+    assert [len(each.turns) for each in one_lap(TraceSource(tmp_path / "a"))] == sizes
