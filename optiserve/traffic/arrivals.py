@@ -4,13 +4,15 @@ import itertools
 import math
 import random
 from collections.abc import Iterator
+from operator import attrgetter
 
 from optiserve.records.traffic import Session
+from optiserve.traffic.older import older_sessions
 from optiserve.traffic.sharing import SeenTexts
 from optiserve.traffic.source import SPARE, Ask
 
 _MOST_PAST_TURNS = 50_000
-"""The past of a load is made up no further back than this, however long sessions last."""
+"""The past of a load is made up in full no further back than this. Older sessions are sampled."""
 _LIFETIMES_SAMPLED = 20
 """The past holds at least so many conversations, so that a long one among them is noticed."""
 
@@ -51,8 +53,11 @@ def schedule(
     if not is_paced_talk and not (warm and ask.cache_tokens):
         return timed
     longest = max(lifetime(each, ask.pace) for each in sessions) if is_paced_talk else None
-    past = _past(endless, ask, turns, burstiness, longest, ask.cache_tokens if warm else 0)
-    return [*reversed(list(past)), *timed]
+    past = list(_past(endless, ask, turns, burstiness, longest, ask.cache_tokens if warm else 0))
+    if is_paced_talk and sum(len(each.turns) for each in past) >= _MOST_PAST_TURNS:
+        older = older_sessions(endless, past, ask, turns)
+        return sorted([*past, *older, *timed], key=attrgetter("start"))
+    return [*reversed(past), *timed]
 
 
 def _past(

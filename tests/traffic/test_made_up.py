@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from optiserve.records.errors import InputError
+from optiserve.traffic import arrivals
 from optiserve.traffic.sharing import SeenTexts, hits
 from tests.traffic.drawing import drawn, traffic_of, turns_of
 
@@ -125,3 +126,25 @@ def test_what_passes_the_context_is_left_out_and_said():
 def test_a_session_ends_where_it_would_pass_the_context():
     load = drawn(context=500, **FIXED, turns=10, requests=100, load={"concurrency": 2})
     assert {len(session.turns) for session in load.sessions} == {4}
+
+
+def test_conversations_older_than_the_past_that_is_made_up_still_take_part(monkeypatch):
+    monkeypatch.setattr(arrivals, "_MOST_PAST_TURNS", 500)
+    talk = {**FIXED, "turns": 10, "think_time": 120, "requests": 400}
+    load = drawn(cache_tokens=5000, **talk)
+    # A pause outlasts the load, so each session sends one turn of it.
+    sent = load.sessions[: load.requests]
+    assert sent[-1].start == pytest.approx(40, rel=0.05)
+    mean = np.mean([each.turns[0].prompt_tokens for each in sent])
+    assert mean == pytest.approx(100 + 4.5 * 120, rel=0.1)
+
+
+def test_a_class_that_does_not_fit_the_context_is_named():
+    long = {"name": "long", "share": 1, "prompt_tokens": {"median": 900, "p95": 999}}
+    with pytest.raises(InputError, match="requests of class long are longer"):
+        _ = traffic_of(100, mix=[FIXED | long]).profile
+
+
+def test_another_percentile_is_not_taken_for_a_mistyped_p95():
+    with pytest.raises(ValueError, match=r"unknown key\. Write a number, \{median"):
+        traffic_of(prompt_tokens={"p50": 100, "p95": 900}, output_tokens=5)

@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from operator import attrgetter
 
 import numpy as np
 
 from optiserve.records.traffic import Session, Turn
+from optiserve.traffic.older import MOST_TURNS_DRAWN, older_sessions
 from optiserve.traffic.source import SPARE, Ask
 from optiserve.traffic.traces.blocks import ranges
 from optiserve.traffic.traces.cells import Floats, Integers
@@ -14,6 +16,8 @@ from optiserve.traffic.traces.stretches import Stretches
 
 _MOST_PAST_REQUESTS = 100_000
 """Sessions that are still under way are looked for no further back than this."""
+_MOST_MISSED = 0.05
+"""Older sessions are sampled if they would send more than this share of a load's requests."""
 
 
 class Replay:
@@ -46,10 +50,25 @@ class Replay:
             starts = self._starts(numbers, first, ask.seed) * seconds
         if is_paced_talk:
             # The starts may yet be moved nearer by a factor of SPARE, to make the rate exact.
-            is_under_way = starts / SPARE + self._lifetimes(numbers, ask.pace) >= 0
-            is_wanted = is_under_way | (numbers >= warming)
+            lifetimes = self._lifetimes(numbers, ask.pace)
+            is_wanted = (starts / SPARE + lifetimes >= 0) | (numbers >= warming)
+            beyond = np.maximum(1 + starts[0] / np.maximum(lifetimes, 1), 0)
+            missed = np.average(beyond, weights=self._requests_of(numbers)[1])
             numbers, starts = numbers[is_wanted], starts[is_wanted]
+            if missed > _MOST_MISSED:
+                return self._with_older(oldest, numbers, starts, ask)
         return list(map(Session, starts.tolist(), self._turns(numbers)))
+
+    def _with_older(
+        self, oldest: int, numbers: Integers, starts: Floats, ask: Ask
+    ) -> list[Session]:
+        """Return these sessions, and those before `oldest` that still take part in the load."""
+        earlier = np.arange(self._session_from(self._request_at(oldest) - MOST_TURNS_DRAWN), oldest)
+        turns = self._turns(np.concatenate([earlier, numbers]))
+        known = list(map(Session, starts.tolist(), turns[len(earlier) :]))
+        spare = (Session(0.0, each) for each in reversed(turns[: len(earlier)]))
+        older = older_sessions(spare, known, ask, self._requests / self._sessions)
+        return sorted([*known, *older], key=attrgetter("start"))
 
     def _session_from(self, request: int) -> int:
         """Return the first session that opens with this request or after it."""

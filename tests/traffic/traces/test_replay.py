@@ -9,7 +9,8 @@ import pytest
 
 from optiserve.traffic import sharing
 from optiserve.traffic.source import Ask
-from optiserve.traffic.traces import blocks
+from optiserve.traffic.traces import blocks, replay
+from tests.traffic.drawing import drawn
 from tests.traffic.traces.reading import lines, one_lap, source_of, table, turns_of
 
 
@@ -132,3 +133,16 @@ def test_the_past_fills_the_cache_only_if_prefixes_are_reused(tmp_path):
     assert len(coming(load)) == 50
     assert list(sharing.hits(turns_of(load)))[-50:] == [16] * 50
     assert sum(32 - hit for hit in sharing.hits(turns_of(load[:-50]))) >= ask.cache_tokens
+
+
+def test_sessions_older_than_the_past_that_is_replayed_still_take_part(tmp_path, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_PAST_REQUESTS", 500)
+    monkeypatch.setattr(replay, "MOST_TURNS_DRAWN", 10_000)
+    rows = [(7.3 * s + 120 * k, 100 + 120 * k, 20, s) for s in range(50) for k in range(10)]
+    (tmp_path / "log").write_text(table(rows, "time,prompt_tokens,output_tokens,session_id"))
+    load = drawn(cache_tokens=5000, trace=str(tmp_path / "log"), requests=400)
+    # A pause outlasts the load, so each session sends one turn of it.
+    sent = load.sessions[: load.requests]
+    assert sent[-1].start == pytest.approx(40, rel=0.05)
+    mean = np.mean([each.turns[0].prompt_tokens for each in sent])
+    assert mean == pytest.approx(100 + 4.5 * 120, rel=0.1)
