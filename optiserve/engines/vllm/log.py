@@ -33,6 +33,8 @@ _KERNELS_OFF = re.compile(
     r"|(FlashInfer|DeepGEMM|FlashAttention|Triton)\b.{0,40} not (available|installed)"
     r"|Module (flashinfer|deep_gemm|deep_ep|triton)\S* was found but failed to import",
 )
+_TORCH_PREFIX = re.compile(r"^W\d{4} [\d:.]+ \d+ \S+\] ")
+"""The time and process id before a warning of torch's, by which its repeats differ."""
 _OPTIONAL_IMPORT = "was found but failed to import"
 # Lines that follow any death or belong to one refused request, and Python's warnings, but for the
 # one in which torch says why it finds no GPU.
@@ -115,6 +117,7 @@ class ServerLog:
             self.attention_backend = found[1] or found[2]
         self.listening = self.listening or bool(_LISTENING.search(text))
         warns = level in (None, "WARNING") and not text.startswith(" ")
+        text = _TORCH_PREFIX.sub("", text)
         if warns and _KERNELS_OFF.search(text) and text not in self.kernel_warnings:
             self.kernel_warnings.append(text)
 

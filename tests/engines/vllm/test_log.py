@@ -56,6 +56,11 @@ def test_an_optional_import_that_failed_is_not_the_cause_of_a_later_death():
     assert (failure.kind, failure.message) == (FailureKind.CRASHED, "AssertionError")
 
 
+def test_a_kernel_warning_that_each_process_repeats_is_kept_once():
+    line = "W1229 05:42:27.262000 {} torch/_library/triton.py:53] Triton not available"
+    assert read(line.format(71), line.format(72)).kernel_warnings == ["Triton not available"]
+
+
 def test_only_warnings_that_a_kernel_library_is_off_are_kept():
     assert read(recorded.text("official", "tuned.log")).kernel_warnings == []
     off = recorded.text("official", "kernels-off.log")
