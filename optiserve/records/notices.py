@@ -56,6 +56,7 @@ class VerdictNote(_Kind):
     CANNOT_WIN = auto()
     CAPACITY_NOT_RESCORED = auto()
     DRIFT = auto()
+    DRIFT_OR_SAMPLE = auto()
     FILES_LEFT_OUT = auto()
     NO_TIME_FOR_RERUN = auto()
     NO_TIME_FOR_ROUND = auto()

@@ -64,6 +64,9 @@ WORDS: dict[NoticeKind, str] = {
     "lower load. Run the study again with the new SLO and the old run as optimization.warm_start.",
     VerdictNote.DRIFT: "Drift: {drifts}. Look for other load on the machine, or measure more "
     "requests a repeat.",
+    VerdictNote.DRIFT_OR_SAMPLE: "Drift: {drifts}. Each round and repeat sends another sample of "
+    "this traffic, which can move a score as much as other load on the machine does. More "
+    "requests a repeat would tell them apart.",
     VerdictNote.FILES_LEFT_OUT: "{files:#missing or damaged trial file} had to be left out: "
     "{names}.",
     VerdictNote.NO_TIME_FOR_RERUN: "The budget left no time to rerun a finalist. " + _RAISE_BUDGET,

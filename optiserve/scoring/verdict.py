@@ -55,7 +55,11 @@ def decide(
             notices.append(VerdictNote.ACCURACY_UNTESTED(**facts))
     drifts = find_drift(searched, reruns, config.analysis.drift_threshold)
     if drifts := drifts or drift_in_planned_rounds(config, searched, reruns):
-        notices.append(VerdictNote.DRIFT(drifts="; ".join(drifts)))
+        varies = any(
+            run.workload and not run.workload.fixed_lengths for run in config.benchmark.runs
+        )
+        note = VerdictNote.DRIFT_OR_SAMPLE if varies else VerdictNote.DRIFT
+        notices.append(note(drifts="; ".join(drifts)))
     if _baseline_serves_all(config, searched):
         notices.append(VerdictNote.BASELINE_SERVES_ALL())
     if not config.engine.capabilities.measures:

@@ -124,6 +124,13 @@ def test_the_drift_that_earned_a_round_is_reported_even_if_that_round_undid_it()
     assert "the baseline moved -7.0%" in " ".join(verdict.worded(describe).notes)
 
 
+def test_drift_is_not_put_down_to_the_machine_alone_where_the_traffic_varies():
+    rounds = {0: [10.0, 9.0], 1: [10.0, 10.0]}
+    varied = config_with(workload={"prompt_tokens": {"median": 20, "p95": 90}})
+    assert "another sample" in str(verdict_of(rounds, config=varied).worded(describe).notes)
+    assert "another sample" not in str(verdict_of(rounds).worded(describe).notes)
+
+
 def says(likely, probability):
     top = {likely: math.log(probability), "other": math.log(0.99 - probability)}
     return [Completion(likely * 4, [likely] * 4, [top] * 4)]
