@@ -20,6 +20,7 @@ import httpx
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
+from optiserve.api import describe_traffic
 from optiserve.config.study import StudyConfig
 from optiserve.engines.vllm.engine import VllmEngine
 from optiserve.plan.speed_constants import SpeedConstants
@@ -33,7 +34,7 @@ from optiserve.study.loading import parse_config
 from optiserve.study.traffic import study_traffic
 
 MODEL = "Qwen/Qwen3-8B"
-TOLERANCES = {"tokens": 0.01, "hit rate": 0.03, "TTFT": 0.1, "TPOT": 0.1}
+TOLERANCES = {"tokens": 0.01, "hit rate": 0.03, "TTFT": 0.1, "TPOT": 0.1, "mean": 0.05}
 CHAT = {"prompt_tokens": {"median": 600, "p95": 3000}, "output_tokens": {"median": 120, "p95": 400}}
 SESSIONS = {
     "prompt_tokens": {"median": 1200, "p95": 3000},
@@ -105,6 +106,7 @@ class EmulatedServer:
 
     def __init__(self, config: StudyConfig, engine: VllmEngine, card: str) -> None:
         self._config, self._engine = config, engine
+        self._sent: tuple[Session, ...] = ()
         self.traffic = study_traffic(config)
         facts = engine.launch(config.launch(), seed=0)
         assert facts.kv_cache_tokens and facts.block_size and facts.max_model_len
@@ -125,11 +127,18 @@ class EmulatedServer:
         load = traffic.draw(traffic.workload, seed, limits.blocks * limits.block_size)
         load = _whole(load)
         (run,) = (each for each in self._config.benchmark.runs if each.name == name)
+        self._sent += load.warmup + load.sessions
         before = self._counted()
         measured = self._engine.measure(run.with_value("drawn", load), seed)
         prompt, output = self._counted() - before - _tokens(load.warmup)
         simulated, _ = run_load([Scheduler(limits, self._cost)], self._frontend, load)
         return Comparison(load, measured, (prompt, output), simulated)
+
+    def mean_lengths(self) -> Iterator[tuple[str, float, float]]:
+        """Yield each mean length: as `optiserve traffic` reads it from the server, and as sent."""
+        described, count = describe_traffic(self.url), sum(len(each.turns) for each in self._sent)
+        for key, sent in zip(("prompt_tokens", "output_tokens"), _tokens(self._sent), strict=True):
+            yield key, described[key]["mean"], sent / count
 
     def _get(self, path: str) -> httpx.Response:
         return httpx.get(self.url + path, trust_env=False).raise_for_status()
@@ -213,6 +222,9 @@ def main(data: Path, seed: int) -> None:
                 misses += missed
                 print(f"{figure:14}{theirs:14,.3f}{ours:14,.3f}{error:+8.1%}{'  missed' * missed}")
             sys.stdout.flush()
+        for key, read, sent in server.mean_lengths():
+            misses += abs(read / sent - 1) > TOLERANCES["mean"]
+            print(f"Mean {key} by /metrics: {read:,.1f}, and {sent:,.1f} were sent.")
     if misses:
         sys.exit(f"{misses} figures are outside their tolerance.")
 

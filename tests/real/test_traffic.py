@@ -1,10 +1,7 @@
 """Official vLLM, on the emulated GPU, is sent each kind of traffic as it was drawn."""
 
-from statistics import fmean
-
 import pytest
 
-import optiserve
 from benchmarks.traffic_fidelity import CHAT, MIX, emulated, study_of
 from tests.studies import ROOT
 
@@ -28,7 +25,7 @@ def served(h100s):
     """Each workload's comparison, and what `traffic` then makes of the server's metrics."""
     with emulated(study_of(WORKLOADS, **{"num-gpu-blocks-override": 2000}), h100s) as server:
         found = {name: server.compare(name, seed=1) for name in WORKLOADS}
-        return found, optiserve.describe_traffic(server.url)
+        return found, list(server.mean_lengths())
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -41,9 +38,6 @@ def test_the_server_counts_the_traffics_tokens_and_hits_as_the_simulator_does(se
 
 
 def test_its_metrics_give_back_the_mean_lengths(served):
-    comparisons, described = served
-    loads = [each.load for each in comparisons.values()]
-    turns = [t for load in loads for each in (*load.warmup, *load.sessions) for t in each.turns]
-    for key in ("prompt_tokens", "output_tokens"):
-        sent = fmean(getattr(turn, key) for turn in turns)
-        assert described[key]["mean"] == pytest.approx(sent, rel=0.05)
+    for _, read, sent in served[1]:
+        assert read == pytest.approx(sent, rel=0.05)
+    assert len(served[1]) == 2
