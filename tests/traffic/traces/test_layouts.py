@@ -109,7 +109,7 @@ LOGS = {
     "plain": PLAIN,
     "other names": table(ROWS, "Arrival time (s),Tokens In,Tokens Out"),
     "unsorted": table(ROWS[::-1]),
-    "gzip": gzip.compress(PLAIN.encode()),
+    "gzip": gzip.compress(PLAIN.encode(), mtime=0),
     "tabs in UTF-16": table(ROWS, separator="\t").encode("utf-16"),
     "mark and CRLF": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
     "title and empty rows": f"Requests in May,,\n,,\n{PLAIN},,\n\n",
