@@ -24,12 +24,13 @@ from optiserve.api import describe_traffic
 from optiserve.config.study import StudyConfig
 from optiserve.engines.vllm.engine import VllmEngine
 from optiserve.plan.speed_constants import SpeedConstants
+from optiserve.records.fit import Limits
 from optiserve.records.machine import Slot
 from optiserve.records.measurement import Measurement
 from optiserve.records.request import Request
 from optiserve.records.traffic import Load, Session
 from optiserve.simulation.client import Client, Frontend, run_load
-from optiserve.simulation.scheduler import Limits, Scheduler, StepCost
+from optiserve.simulation.scheduler import Scheduler, StepCost
 from optiserve.study.loading import parse_config
 from optiserve.study.traffic import study_traffic
 

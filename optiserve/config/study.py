@@ -29,6 +29,7 @@ from optiserve.config.fields import (
     listed,
     lowered,
 )
+from optiserve.config.metrics import lower_is_better
 from optiserve.config.optimization import Analysis, Objective, Optimization
 from optiserve.config.slo import Slo, with_classes
 from optiserve.flags.parallelism import PARALLEL_SIZES, gpus_needed
@@ -160,6 +161,23 @@ class StudyConfig(Section):
             return (Objective(metric="output_tokens_per_second"),)
         per_gpu = any(name in self.tune for name in PARALLEL_SIZES)
         return (Objective(metric="goodput_per_gpu" if per_gpu else "goodput"),)
+
+    @property
+    def scores_capacity(self) -> bool:
+        """Whether trials are scored at their own capacities. Latencies need one load for all."""
+        return self.benchmark.searches_load and not lower_is_better(self.objectives[0].metric)
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the fitted simulator can tell the sampler what each candidate will score."""
+        runs = self.benchmark.runs
+        return (
+            self.optimization.sampler == "auto"
+            and self.scores_capacity
+            and len(self.objectives) == 1
+            and self.objectives[0].maximize
+            and all(run.workload and run.workload.capacity for run in runs)
+        )
 
     @property
     def metrics(self) -> list[str]:

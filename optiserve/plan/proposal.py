@@ -26,6 +26,8 @@ _FEWEST_SEQS, _FEWEST_CPU_SEQS, _MOST_SEQS = 32, 4, 512
 """The range of `max-num-seqs` to try. On a GPU, a larger default widens it."""
 _SMALLEST_BUDGET, _SMALLEST_CPU_BUDGET, _LARGEST_BUDGET = 512, 64, 32_768
 """The range of `max-num-batched-tokens`, which also stops at four times a GPU's default."""
+_SMALLEST_FINE_BUDGET = 128
+"""Where the fitted simulator scores the space, budgets start here and include the half steps."""
 _HIGH_FRACTION = 0.95
 """The `gpu-memory-utilization` that is tried beside the default."""
 _TENSOR = "tensor-parallel-size"
@@ -91,11 +93,15 @@ def _batch_limits(config: StudyConfig, planner: Planner | None) -> Proposed:
     fitting = [limit for limit in limits if limit <= ceiling] or [ceiling]
     yield "max-num-seqs", Dimension(values=tuple(fitting), log=True, reason=why)
 
-    lowest = max(_SMALLEST_CPU_BUDGET if on_cpu else _SMALLEST_BUDGET, fixed_seqs or 0)
+    is_fine = config.is_guided and not on_cpu
+    smallest = _SMALLEST_FINE_BUDGET if is_fine else _SMALLEST_BUDGET
+    lowest = max(_SMALLEST_CPU_BUDGET if on_cpu else smallest, fixed_seqs or 0)
     if not switch(server, "chunked-prefill", True):
         lowest = max(lowest, context or budget)
     highest = budget if on_cpu else min(4 * budget, _LARGEST_BUDGET)
     budgets = {max(budget, lowest), *_doublings(lowest, highest)}
+    if is_fine:
+        budgets |= {3 * each // 2 for each in _doublings(lowest, min(highest, budget) // 2)}
     why = "small steps protect the time per token, large ones bring first tokens sooner"
     yield "max-num-batched-tokens", Dimension(values=tuple(budgets), log=True, reason=why)
 

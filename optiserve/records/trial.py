@@ -135,6 +135,8 @@ class TrialResult(LaunchRecord):
     metrics: dict[str, Metrics] = field(default_factory=dict)
     """For each run, its repeats pooled at the level that it is judged by."""
     repeats: list[Repeat] = field(default_factory=list)
+    score_error: float = 0.0
+    """The relative error of an estimated score that more launches would not average out."""
     gives_way: dict[str, str] = field(default_factory=dict)
     """For each run with a mix, the class that gives way first, if any request missed its SLO."""
 

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
 
+from optiserve.records.fit import Limits
 from optiserve.simulation.batch import DecodeBatch
 from optiserve.simulation.blocks import BlockPool
 from optiserve.simulation.sequence import Sequence
@@ -19,19 +20,6 @@ class StepCost(Protocol):
         `decodes` sequences, whose contexts sum to `context`, gain a token each. `chunks` pieces
         of prompts hold `prefill` tokens, and the contexts of those tokens sum to `seen`.
         """
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The settings that a scheduler obeys, and the size of its cache."""
-
-    max_num_seqs: int
-    token_budget: int
-    blocks: int
-    block_size: int
-    longest_chunk: int | None = None
-    chunked_prefill: bool = True
-    prefix_caching: bool = True
 
 
 @dataclass

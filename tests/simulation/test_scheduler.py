@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from optiserve.records.fit import Limits
 from optiserve.records.traffic import Load, Session, Span, Turn
 from optiserve.simulation.client import Client, Frontend, run_load
-from optiserve.simulation.scheduler import Limits, Scheduler
+from optiserve.simulation.scheduler import Scheduler
 
 LONGEST = 100
 PREFIXES = (0, 9, 32)

@@ -8,12 +8,13 @@ from optiserve.engines.simulated.synthetic import Synthetic
 from optiserve.plan.engine_args import whole
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import Settings
+from optiserve.records.fit import Limits
 from optiserve.records.measurement import Backlog, GpuUsage, Measurement, ServerCounters
 from optiserve.records.notices import Notice, TrialWarning
 from optiserve.records.request import LoadLevel, Request
 from optiserve.records.traffic import Load
 from optiserve.simulation.client import Client, Frontend, run_load
-from optiserve.simulation.scheduler import Limits, Scheduler, SchedulerStats
+from optiserve.simulation.scheduler import Scheduler, SchedulerStats
 
 MODELLED = frozenset(
     {
