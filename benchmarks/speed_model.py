@@ -30,6 +30,7 @@ from optiserve.plan.speed_constants import FITTED, SpeedConstants
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import FlagValue
 from optiserve.scoring.metrics import summarize
+from optiserve.simulation.server import server_model
 
 TARGETS = {"TPOT": 0.15, "TTFT": 0.35}
 """For the median error on the dense models."""
@@ -80,7 +81,8 @@ class Row:
     def simulated_log_errors(self, constants: SpeedConstants) -> tuple[float, float]:
         """Return the errors of the simulated engine, which needs the row's `requests`."""
         step = StepTime(self.shape, self.card, self.args, constants)
-        server = Server(step, {}, self.kv_cache_tokens or 0, self.args.max_model_len)
+        model = server_model(step, {}, self.kv_cache_tokens or 0, self.args.max_model_len)
+        server = Server(model, step.seconds)
         prompt, output = Length.exactly(self.lengths.prompt), Length.exactly(self.lengths.output)
         traffic = Synthetic(prompt, output, streams=self.concurrency, requests=self.requests)
         got = summarize(server.serve_levels([traffic], seed=0, slowdown=1.0).levels, None)

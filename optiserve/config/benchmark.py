@@ -143,6 +143,8 @@ class Benchmark(Section):
     runs: Annotated[tuple[BenchmarkRun, ...], Field(min_length=1)]
     min_repeats: Count
     repeats: Count
+    precision: Annotated[Share, Field(gt=0, le=1)] | None = None
+    """A capacity with a relative error this small gets no more of its `repeats`."""
     warmup_repeats: Annotated[Integer, Field(ge=0)] = 0
     max_failure_percentage: Annotated[Number, BeforeValidator(_percentage), Field(ge=0, le=100)] = 0
     adaptive_repeats: AdaptiveRepeats | None = None

@@ -18,6 +18,8 @@ from optiserve.records.errors import Problem, suggestion
 DEFAULT_GENERATOR = "guidellm"
 AUTO_TRIALS = 30
 """The trials of a search over the planner's space, unless the study gives its own number."""
+DEFAULT_PRECISION, DEFAULT_LEAST_GAIN = 0.02, 0.02
+"""These end a capacity's repeats and the search, unless the study names how many it wants."""
 DEFAULT_STREAMS = 32
 """The load of a workload that names none, where there is no SLO to search a capacity for."""
 _LONGEST_NAME = 48
@@ -41,6 +43,7 @@ def resolve_defaults(draft: Draft, name: str) -> None:
     _auto_mode(draft)
     _runs(draft)
     _objectives(draft)
+    _early_ends(draft)
     _search(draft)
     _analysis(draft)
 
@@ -213,6 +216,17 @@ def _objectives(draft: Draft) -> None:
         maximized = {"metric": given["maximize"], "maximize": True}
         optimization["objectives"] = [maximized if keys == ["maximize"] else given["objective"]]
         draft.moved(f"optimization.{keys[0]}", "optimization.objectives.0")
+
+
+def _early_ends(draft: Draft) -> None:
+    """This comes before the defaults of `trials` and `repeats`, which would look like a choice."""
+    optimization, benchmark = draft.data["optimization"], draft.data["benchmark"]
+    finalists = section(draft.data, "analysis").get("finalist_validation")
+    counts = [benchmark.get(key) for key in ("repeats", "min_repeats", "adaptive_repeats")]
+    if not any([*counts, isinstance(finalists, dict) and finalists.get("repeats")]):
+        default(benchmark, "precision", DEFAULT_PRECISION)
+    if not optimization.get("trials"):
+        default(optimization, "least_gain", DEFAULT_LEAST_GAIN)
 
 
 def _search(draft: Draft) -> None:

@@ -123,6 +123,8 @@ class Optimization(Section):
     sampler: Annotated[Sampler, BeforeValidator(lowered)]
     trials: Count | None = None
     budget: Duration | None = None
+    least_gain: Annotated[Share, Field(gt=0, le=1)] | None = None
+    """The search ends once the fitted simulator sees no candidate that is likely to gain this."""
     storage: Text | None = None
     warm_start: Annotated[tuple[Path, ...], BeforeValidator(listed)] = ()
     constraints: Annotated[tuple[Constraint, ...], BeforeValidator(listed)] = ()

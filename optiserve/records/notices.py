@@ -27,7 +27,10 @@ class TrialWarning(_Kind):
     FEW_REQUESTS = auto()
     GPU_SHARED = auto()
     KERNELS_OFF = auto()
+    POOR_FIT = auto()
     SHORT_LOADS = auto()
+    """This and `FEW_REQUESTS` are met only in runs that searched the load with no simulator."""
+    UNFILLED = auto()
     UNMODELLED_FIXED = auto()
     UNMODELLED_TUNED = auto()
 
@@ -39,6 +42,7 @@ class StopReason(_Kind):
     CONVERGED = auto()
     NOTHING_LAUNCHABLE = auto()
     NOTHING_NEW = auto()
+    NOTHING_TO_GAIN = auto()
     REPEATED_FAILURE = auto()
     SPACE_EMPTY = auto()
     SPACE_EXHAUSTED = auto()

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from optiserve.records.candidate import Candidate
 from optiserve.records.failure import Failure, FailureKind
+from optiserve.records.fit import CapacityEstimate
 from optiserve.records.measurement import (
     Completion,
     Evaluation,
@@ -41,7 +42,7 @@ class Trial:
 
 
 RepeatKind: TypeAlias = Literal["scored", "warmup", "probe"]
-"""Probes are the steps of a load search, and together they are the load curve."""
+"""A probe is a load that turned out too far from the capacity to be scored. It is still fitted."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class SentLoad:
     seed: int
     measurement: Measurement
     holds: bool | None = None
-    """For a probe, whether the load search took it to be carried inside the SLO."""
+    """For a load sent to find a capacity, whether it was carried inside the SLO."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Repeat:
 
 @dataclass(frozen=True)
 class LaunchRecord:
-    """The facts of one launch that no SLO or objective can change."""
+    """The facts of one launch, which come before its score."""
 
     trial: Trial
     failure: Failure | None = None
@@ -94,6 +95,8 @@ class LaunchRecord:
     _: KW_ONLY
     capacity: dict[str, float] = field(default_factory=dict)
     """For each run whose load was searched, the rate found in requests a second."""
+    estimates: dict[str, CapacityEstimate] = field(default_factory=dict)
+    """For each such run, the fitted simulator and what was read from it."""
     server: ServerFacts | None = None
     predicted_kv_tokens: int | None = None
     completions: list[Completion] = field(default_factory=list)

@@ -33,6 +33,11 @@ WORDS: dict[NoticeKind, str] = {
     "and leaves {free_gib:.1f} of {total_gib:.1f} GiB.",
     TrialWarning.KERNELS_OFF: "vLLM lacks kernels here that its container image has. It says: "
     "{line}",
+    TrialWarning.POOR_FIT: "The fitted simulator does not reproduce this server well, so after "
+    "{loads:#load} its capacity is still uncertain by {error:.0%}. Its speed may wander, or the "
+    "API server or speculation may set its pace.",
+    TrialWarning.UNFILLED: "workload.requests ({requests}) is too few to fill the server at "
+    "{rate:.3g} requests/s, so that capacity rests on the simulator. Raise it, or leave it out.",
     TrialWarning.SHORT_LOADS: "The budget leaves time for {requests} requests a load, which place "
     "the capacity to about {noise:.0%}. Raise it in a new run for a sharper figure.",
     TrialWarning.UNMODELLED_FIXED: "The simulator leaves out what {flag} does to speed, which may "
@@ -46,6 +51,8 @@ WORDS: dict[NoticeKind, str] = {
     "{refusal}",
     StopReason.NOTHING_NEW: "none of {examined:,} further candidates could be launched: each "
     "repeats a server that was already measured",
+    StopReason.NOTHING_TO_GAIN: "no candidate that is left is likely to gain {gain:.0%}, by the "
+    "fitted simulator and the trials so far",
     StopReason.REPEATED_FAILURE: "every launch failed for one reason ({failure})",
     StopReason.SPACE_EMPTY: "there is nothing to tune",
     StopReason.SPACE_EXHAUSTED: "every candidate in the space was tried",

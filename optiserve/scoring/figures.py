@@ -1,6 +1,7 @@
 """The value of an objective or a constrained metric at one load level."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from optiserve.config.metrics import THROUGHPUTS
 from optiserve.config.optimization import Constraint, Objective
@@ -9,7 +10,7 @@ from optiserve.records.metrics import Metrics
 from optiserve.records.request import LoadLevel
 from optiserve.scoring.metrics import latencies, measured
 
-_LATENCIES = {
+LATENCY_NAMES = {
     "time_to_first_token_ms": "ttft",
     "time_per_output_token_ms": "tpot",
     "inter_token_latency_ms": "tpot",
@@ -28,11 +29,19 @@ def is_goodput(objective: Objective) -> bool:
 
 def unit(objective: Objective) -> str:
     """Return an objective's unit, which is empty for a load generator's own figure."""
-    if objective.metric in _LATENCIES:
+    if objective.metric in LATENCY_NAMES:
         return "ms"
     if objective.metric in THROUGHPUTS:
         return "req/s" if objective.metric == "requests_per_second" else "tok/s"
     return _GOODPUT_UNITS.get(objective.metric, "")
+
+
+def statistic_of(samples: ArrayLike, statistic: str) -> float:
+    """Return the `average`, or a percentile such as `p95`."""
+    values = np.asarray(samples, dtype=float)
+    if statistic == "average":
+        return float(values.mean())
+    return float(np.percentile(values, float(statistic.removeprefix("p"))))
 
 
 def figure(
@@ -55,19 +64,17 @@ def figure(
         return metrics.goodput / (gpus if name == "goodput_per_gpu" else 1)
     if name in THROUGHPUTS:
         return float(getattr(metrics, name))
-    if name in _LATENCIES:
-        samples = latencies(measured(level), _LATENCIES[name])
+    if name in LATENCY_NAMES:
+        samples = latencies(measured(level), LATENCY_NAMES[name])
         if not samples:
             raise InputError(
                 f"No request of this workload has a {name}.\n"
                 "Ask for two or more output tokens, or choose another metric."
             )
-        if wanted.statistic == "average":
-            return float(np.mean(samples))
-        return float(np.percentile(samples, float(wanted.statistic.removeprefix("p"))))
+        return statistic_of(samples, wanted.statistic)
     if name not in level.reported:
         raise InputError(
             f"The load generator did not report {name}.\n"
-            f"Choose goodput or one of: {', '.join([*THROUGHPUTS, *_LATENCIES])}."
+            f"Choose goodput or one of: {', '.join([*THROUGHPUTS, *LATENCY_NAMES])}."
         )
     return level.reported[name]

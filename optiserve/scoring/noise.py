@@ -2,7 +2,7 @@
 
 Noise is relative to the score and alike for all candidates, so it is pooled over them. The verdict
 and the report measure it between launches. The search launches no candidate twice, and has only
-the repeats. A load search has only one probe at a time, and goes by its number of requests.
+the repeats.
 """
 
 import math
@@ -17,9 +17,6 @@ _LAUNCH_SHARE = 0.25
 """What a launch adds to the variance, as a share of a repeat's."""
 _POOL_WEIGHT = 4
 """In judging one trial's own scatter, the pooled variance weighs as much as so many repeats."""
-_ONE_REQUEST, _LEAST_NOISE, _FEWEST_REQUESTS = 0.8, 0.004, 10
-"""A probe's capacity scatters by the first over the root of its requests, counted from the last.
-The second is the scatter that no number of requests removes."""
 _TINY = 1e-12
 
 
@@ -61,11 +58,6 @@ class Noise:
         squares = _POOL_WEIGHT * self.repeat_variance + _relative_squares(tuple(scores))
         own = squares / (_POOL_WEIGHT + count - 1)
         return max(own, self.repeat_variance) * (1 / count + _LAUNCH_SHARE)
-
-
-def probe_noise(requests: int) -> float:
-    """Return the relative scatter of the capacity that one probe of this many requests shows."""
-    return math.hypot(_ONE_REQUEST / math.sqrt(max(requests, _FEWEST_REQUESTS)), _LEAST_NOISE)
 
 
 def log_score(score: float) -> float:

@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from optiserve.config.metrics import lower_is_better
 from optiserve.config.optimization import Constraint, Objective
 from optiserve.config.study import StudyConfig
 from optiserve.records.failure import Failure, FailureKind
+from optiserve.records.fit import CapacityEstimate
 from optiserve.records.request import LoadLevel
 from optiserve.records.trial import Evidence, LevelResult, Repeat, SentLoad, TrialResult
 from optiserve.scoring.classes import Attainment, attainments, shortfall
@@ -40,15 +42,16 @@ def _judged(config: StudyConfig, evidence: Evidence) -> TrialResult:
             breach = check_failures(load.measurement.levels, limit)
         repeats.append(score_load(config, gpus, load, ranked=breach is None))
     failure = evidence.failure or breach
-    scores = Scorecard(config, list(zip(evidence.loads, repeats, strict=True)))
+    loads = list(zip(evidence.loads, repeats, strict=True))
+    scores = Scorecard(config, loads, evidence.estimates, gpus)
     # What a broken server or benchmark measured beforehand is no partial score.
     if not scores.runs or (failure and failure.kind is not FailureKind.LOST_RACE):
         return TrialResult(**evidence.launch_facts(failure=failure, capacity={}), repeats=repeats)
 
     judged_by = {run: scores.best_level(run) for run in scores.runs}
     metrics = {run: summarize(level.requests, config.slo) for run, level in judged_by.items()}
-    worst = max(judged_by, key=lambda run: judged_by[run].weakest.shortfall)
-    violations = {"slo": judged_by[worst].weakest.shortfall} if config.slo else {}
+    worst = max(judged_by, key=lambda run: judged_by[run].shortfall)
+    violations = {"slo": judged_by[worst].shortfall} if config.slo else {}
     if violations.get("slo", 0) > 0:
         missed = evidence.launch_facts(
             failure=_missed_slo(config, worst, judged_by[worst]), capacity={}
@@ -65,6 +68,7 @@ def _judged(config: StudyConfig, evidence: Evidence) -> TrialResult:
         repeats=repeats,
         values=[scores.value(objective) for objective in config.objectives],
         scores=scores.by_repeat(),
+        score_error=scores.error,
         violations=violations,
         metrics=metrics,
     )
@@ -94,24 +98,71 @@ class _Level:
     results: list[LevelResult]
     requests: list[LoadLevel]
     classes: list[Attainment]
+    at_capacity: "_AtCapacity | None" = None
 
     @property
     def weakest(self) -> Attainment:
         return max(self.classes, key=lambda each: each.shortfall)
 
     @property
+    def shortfall(self) -> float:
+        """A capacity attains by definition, whatever the luck of the short loads around it."""
+        return 0.0 if self.at_capacity else self.weakest.shortfall
+
+    @property
     def goodput(self) -> float:
         return fmean(result.metrics.goodput for result in self.results)
 
-    def series(self, label: str) -> list[float]:
-        return [result.figures[label] for result in self.results]
+    def series(self, wanted: Objective | Constraint) -> list[float]:
+        """Return a figure for each repeat."""
+        if found := self.at_capacity:
+            return [found.figure(wanted, self.results, rate) for rate in found.estimate.by_load]
+        return [result.figures[wanted.label] for result in self.results]
+
+    def value(self, wanted: Objective | Constraint) -> float:
+        """Return a figure over all repeats."""
+        if found := self.at_capacity:
+            return found.figure(wanted, self.results, found.estimate.rate)
+        return fmean(self.series(wanted))
+
+
+@dataclass(frozen=True)
+class _AtCapacity:
+    """A run whose figures are those at its estimated capacity, and not those of its loads."""
+
+    estimate: CapacityEstimate
+    gpus: int
+
+    def figure(
+        self, wanted: Objective | Constraint, measured: Sequence[LevelResult], rate: float
+    ) -> float:
+        """What the simulator has no figure for is measured, and moved to `rate` if it is a rate."""
+        figures, share = self.estimate.figures, rate / self.estimate.rate
+        if lower_is_better(wanted.metric):
+            return figures.get(wanted.label) or fmean(r.figures[wanted.label] for r in measured)
+        if wanted.metric == "goodput_per_gpu":
+            return share * figures["goodput"] / self.gpus
+        if wanted.label in figures:
+            return share * figures[wanted.label]
+        return rate * fmean(each.figures[wanted.label] / (each.rate or rate) for each in measured)
 
 
 class Scorecard:
     """The scored loads of a launch by run and level. A running trial asks it whether to go on."""
 
-    def __init__(self, config: StudyConfig, loads: Sequence[tuple[SentLoad, Repeat]]) -> None:
+    def __init__(
+        self,
+        config: StudyConfig,
+        loads: Sequence[tuple[SentLoad, Repeat]],
+        estimates: Mapping[str, CapacityEstimate],
+        gpus: int,
+    ) -> None:
         self._config = config
+        self._at_capacity = {
+            run: _AtCapacity(estimate, gpus)
+            for run, estimate in estimates.items()
+            if estimate.rate and config.scores_capacity
+        }
         by_run: dict[str, list[list[tuple[LevelResult, LoadLevel]]]] = {}
         for load, repeat in loads:
             if load.kind == "scored":
@@ -120,10 +171,16 @@ class Scorecard:
         self._by_run = by_run
         self.runs = list(by_run)
 
+    @property
+    def error(self) -> float:
+        """The relative error that the estimated capacities bring to the score."""
+        errors = [each.estimate.error for each in self._at_capacity.values()]
+        return sum(errors) / len(self.runs)
+
     def can_attain(self, run: str, repeats: int) -> bool:
         """Return whether some level would attain if all requests of its other repeats were good."""
         share_done = len(self._by_run[run]) / repeats
-        return any(
+        return run in self._at_capacity or any(
             all((1 - one.share) * share_done <= 1 - one.target + _ROUNDING for one in level.classes)
             for level in self._levels(run)
         )
@@ -138,16 +195,18 @@ class Scorecard:
 
     def value(self, objective: Objective) -> float:
         """Return an objective over all repeats and runs."""
-        return _combine([fmean(self._series(run, objective)) for run in self.runs], objective)
+        by_run = (self._counted(run, objective) for run in self.runs)
+        values = [fmean(level.value(objective) for level in levels) for levels in by_run]
+        return _combine(values, objective)
 
     def best_level(self, run: str) -> _Level:
         """Return the level with the most goodput that attains, or else the closest."""
-        return max(self._levels(run), key=lambda one: _merit(one.weakest.shortfall, one.goodput))
+        return max(self._levels(run), key=lambda one: _merit(one.shortfall, one.goodput))
 
     def worst_excess(self, constraint: Constraint) -> tuple[float, float]:
         """Return the excess as a share of the bound, and the value, at the worst level."""
         levels = (level for run in self.runs for level in self._attaining(run))
-        values = [fmean(level.series(constraint.label)) for level in levels]
+        values = [level.value(constraint) for level in levels]
         if constraint.max is not None:
             return (max(values) - constraint.max) / max(1.0, constraint.max), max(values)
         bound = constraint.min or 0.0
@@ -171,17 +230,19 @@ class Scorecard:
                 [result for result, _ in column],
                 [level for _, level in column],
                 attainments([result.metrics for result, _ in column], slo),
+                self._at_capacity.get(run),
             )
             for column in zip(*repeats, strict=True)
         ]
 
     def _attaining(self, run: str) -> list[_Level]:
-        return [level for level in self._levels(run) if level.weakest.shortfall <= 0]
+        return [level for level in self._levels(run) if level.shortfall <= 0]
+
+    def _counted(self, run: str, objective: Objective) -> list[_Level]:
+        return [self.best_level(run)] if is_goodput(objective) else self._attaining(run)
 
     def _series(self, run: str, objective: Objective) -> list[float]:
-        if is_goodput(objective):
-            return self.best_level(run).series(objective.label)
-        by_level = [level.series(objective.label) for level in self._attaining(run)]
+        by_level = [level.series(objective) for level in self._counted(run, objective)]
         return [fmean(repeat) for repeat in zip(*by_level, strict=True)]
 
 

@@ -67,7 +67,7 @@ class Acquisition:
         feasible = np.array([seen.feasible for seen in scored], dtype=bool)
         if not feasible.any():
             inputs = self._inputs(pool)
-            merit = self._initial_design(history, inputs, rng) * _chance(risks, inputs)
+            merit = self._initial_design(history, inputs, rng) * chance_of_working(risks, inputs)
             return [pool[i] for i in np.argsort(-merit)], math.inf
 
         model = self._score_model(history, utilities, rng)
@@ -75,7 +75,9 @@ class Acquisition:
 
         def merits(points: list[Point]) -> np.ndarray:
             inputs = self._inputs(points)
-            return np.asarray(model.expected_improvement(inputs, best) * _chance(risks, inputs))
+            return np.asarray(
+                model.expected_improvement(inputs, best) * chance_of_working(risks, inputs)
+            )
 
         merit = merits(pool)
         listed = self._space.size <= _WHOLE_SPACE or self._space.rows
@@ -156,7 +158,7 @@ def _margin(violation: float) -> float:
     return size if violation <= 0 else -size
 
 
-def _chance(models: list[FeasibilityModel], inputs: Inputs) -> np.ndarray:
+def chance_of_working(models: list[FeasibilityModel], inputs: Inputs) -> np.ndarray:
     """Return the factor by which the risk of failing scales each point's merit.
 
     It falls steeply in a crash region, which the score model cannot see into. It is flat where

@@ -13,8 +13,8 @@ FINALISTS_SHARE = 0.6
 """Rather than give more of a budget than this to reruns, fewer finalists are rerun."""
 SEARCH_SHARE = 0.7
 """The share of a budget that the finalists typically leave, on which racing looks ahead."""
-LOADS_IN_A_BUDGET = 120
-"""A launch that finds its capacity takes about seven loads, and a study needs a dozen launches."""
+LOADS_IN_A_BUDGET = 45
+"""A study needs a dozen launches and fifteen loads, which may take a third of its time."""
 
 
 def trials_affordable(config: StudyConfig, results: Iterable[TrialResult], launches: int) -> float:

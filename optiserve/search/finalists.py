@@ -6,6 +6,10 @@ import numpy as np
 
 from optiserve.scoring.noise import Noise
 from optiserve.search.history import History, Observation
+from optiserve.search.space import Space
+
+PRICE_OF_A_CHANGE = 0.01
+"""A setting must gain this share to be worth leaving the baseline's value."""
 
 
 def rank_finalists(history: History) -> list[Observation]:
@@ -28,6 +32,22 @@ def rank_finalists(history: History) -> list[Observation]:
         if utilities[order[0], 0] - utilities[leader, 0] > error:
             ranked.insert(0, order[0])
     return [trials[row] for row in ranked]
+
+
+def least_change_first(
+    ranked: list[Observation], space: Space, history: History
+) -> list[Observation]:
+    """Rank finalists again with a price on each changed setting.
+
+    One that only adds changes to a better one's is left out, or noise in the reruns might pick it.
+    """
+    changes = [space.changes(seen.point or ()).items() for seen in ranked]
+    worth = history.utilities(ranked)[:, 0] - PRICE_OF_A_CHANGE * np.array([*map(len, changes)])
+    kept: list[int] = []
+    for row in np.argsort(-worth, kind="stable").tolist():
+        if not any(changes[better] < changes[row] for better in kept if changes[better]):
+            kept.append(row)
+    return [ranked[row] for row in kept]
 
 
 def _dominated(own: np.ndarray, others: np.ndarray) -> bool:

@@ -35,6 +35,8 @@ class Observation:
     """Whether it could not serve at all, as opposed to serving too slowly."""
     launched: bool = True
     neighbours: int = 0
+    error: float = 0.0
+    """The relative error of a score that is estimated."""
 
     @property
     def feasible(self) -> bool:
@@ -64,6 +66,7 @@ class Observation:
             crashed=crashed,
             launched=result.launched or kind is not FailureKind.CANNOT_FIT,
             neighbours=result.neighbours,
+            error=result.score_error,
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from optiserve.records.candidate import Candidate, Settings
 from optiserve.records.trial import TrialResult
@@ -24,6 +25,24 @@ class Guess:
 
     score: Callable[[Candidate], float]
     """A function whose value is higher for a better candidate."""
+
+
+class Forecast(Protocol):
+    """A model of the score itself, which is fitted to this study's first measured trial."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether there has been such a trial."""
+
+    @property
+    def trusted_flags(self) -> frozenset[str]:
+        """The flags that gain nothing unless this model says that they do."""
+
+    def score(self, candidate: Candidate) -> float:
+        """Return the expected score, up to a common factor. It is 0 if it would not serve."""
+
+    def cost(self, candidate: Candidate) -> float:
+        """Return the GPU time of its launch, up to a common factor."""
 
 
 Prior = EarlierRun | Guess

@@ -16,10 +16,11 @@ from optiserve.records.screen import Screen
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.search import racing
 from optiserve.search.budget import trials_affordable
-from optiserve.search.finalists import rank_finalists
+from optiserve.search.finalists import least_change_first, rank_finalists
 from optiserve.search.history import History, Observation
-from optiserve.search.priors import Prior
+from optiserve.search.priors import Forecast, Prior
 from optiserve.search.samplers.default import DefaultSampler
+from optiserve.search.samplers.guided import GuidedSampler
 from optiserve.search.samplers.model_free import GridSampler, RandomSampler
 from optiserve.search.samplers.one_at_a_time import OneAtATimeSampler
 from optiserve.search.samplers.optuna_builtin import OptunaBuiltinSampler
@@ -48,19 +49,20 @@ class Search:
         screen: Screen | None,
         priors: Sequence[Prior] = (),
         rows: Sequence[Candidate] | None = None,
+        forecast: Forecast | None = None,
     ) -> None:
-        """With `rows`, only those candidates are proposed."""
+        """With `rows`, only those candidates are proposed. A `forecast` guides `auto`."""
         self._config = config
         self._screen = screen
         self._space = Space(config, rows)
         seed = config.experiment.seed
         self._seed = np.random.SeedSequence(None if seed is None else seed % 2**64).entropy
+        self._space.origin = self._space.locate(self._effective(BASELINE), config.env)
         self._history = History(
-            [objective.maximize for objective in config.objectives],
-            origin=self._space.locate(self._effective(BASELINE), config.env),
+            [objective.maximize for objective in config.objectives], origin=self._space.origin
         )
         self._mirror = mirror
-        self._sampler = _sampler(config, self._space, priors)
+        self._sampler = _sampler(config, self._space, priors, forecast)
         self._servers = {self._server(BASELINE)} if config.baseline.enabled else set()
         self._results: dict[int, TrialResult] = {}
         self._refused: list[TrialResult] = []
@@ -157,6 +159,8 @@ class Search:
         if result.launched and not result.trial.is_baseline and not uses_a_trial(result):
             self._launches -= 1
             self.stop_reason = None
+        if self.stop_reason and self.stop_reason.kind is StopReason.NOTHING_TO_GAIN:
+            self.stop_reason = None  # That was judged while this trial was still running.
         point = self._history.running.pop(result.number, None)
         x = self._history.origin if point is None else self._space.coordinates([point])[0]
         placed = point is not None or result.trial.is_baseline
@@ -186,7 +190,10 @@ class Search:
 
     def finalists(self, top_k: int) -> list[TrialResult]:
         """Return the best tuned trials, best first; with several objectives, from the front."""
-        return [self._results[seen.number] for seen in rank_finalists(self._history)[:top_k]]
+        config, ranked = self._config, rank_finalists(self._history)
+        if config.engine.capabilities.has_model and len(config.objectives) == 1:
+            ranked = least_change_first(ranked, self._space, self._history)
+        return [self._results[seen.number] for seen in ranked[:top_k]]
 
     def _screened(self, candidate: Candidate) -> str | None:
         """Return why the candidate cannot start. The baseline is launched in any case."""
@@ -291,8 +298,12 @@ def _refusal(result: TrialResult) -> str | None:
     return failure.message
 
 
-def _sampler(config: StudyConfig, space: Space, priors: Sequence[Prior]) -> Sampler:
+def _sampler(
+    config: StudyConfig, space: Space, priors: Sequence[Prior], forecast: Forecast | None
+) -> Sampler:
     match name := config.optimization.sampler:
+        case "auto" if forecast is not None:
+            return GuidedSampler(space, priors, forecast, config.optimization.least_gain)
         case "auto":
             return DefaultSampler(space, priors, [one.maximize for one in config.objectives])
         case "grid":

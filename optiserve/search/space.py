@@ -42,6 +42,8 @@ class Space:
         self._fixed: Settings = {**study.env, **study.server} if study else {}
         self._column = {axis.name: i for i, axis in enumerate(self.axes)}
         self._conditional = [i for i, axis in enumerate(self.axes) if axis.dimension.when]
+        self.origin = np.full(len(self.axes), np.nan)
+        """The baseline's coordinates, once the search has set them. An unset flag lies there."""
         self.rows: list[Point] | None = None
         if rows is not None:
             self.rows = sorted({point for row in rows if (point := self.point(row)) is not None})
@@ -75,7 +77,27 @@ class Space:
         located = np.empty(indices.shape)
         for column, axis in enumerate(self.axes):
             located[:, column] = axis.coordinates(indices[:, column])
+            if not axis.dimension.when and not math.isnan(self.origin[column]):
+                located[indices[:, column] == INACTIVE, column] = self.origin[column]
         return located
+
+    def changes(self, point: Point) -> dict[int, int]:
+        """Return, by column, the index of each setting whose value is not the baseline's."""
+        x = self.coordinates([point])[0]
+        return {c: i for c, i in enumerate(point) if i != INACTIVE and x[c] != self.origin[c]}
+
+    def moved(self, point: Point, column: int, index: int) -> Point:
+        """Return the point with one setting changed or unset, and those it depends on to suit."""
+        moved = list(point)
+        for name, allowed in self.axes[column].dimension.when.items() if index != INACTIVE else ():
+            if (parent := self._column.get(name)) is not None:
+                options = [i for v in allowed if (i := self.axes[parent].index(v)) is not None]
+                if options and moved[parent] not in options:
+                    moved = list(self.moved(tuple(moved), parent, options[0]))
+        moved[column] = index
+        for other in self._conditional:
+            moved[other] = moved[other] if self._active(other, moved) else INACTIVE
+        return tuple(moved)
 
     def locate(self, settings: Settings, env: Mapping[str, str]) -> np.ndarray:
         """Return the coordinates of any server, on the grid or not. An unset one is NaN."""

@@ -1,10 +1,11 @@
 """What every part of a running study shares."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from optiserve.config.study import StudyConfig
+from optiserve.records.fit import Fit
 from optiserve.records.notices import Notice
 from optiserve.records.trial import Evidence, TrialResult
 from optiserve.scoring.trial import score_trial
@@ -26,6 +27,10 @@ class Context:
     predictor: Predictor = field(default_factory=Predictor)
     traffic: Mapping[str, Traffic] = field(default_factory=dict)
     """The traffic of each run that has a workload, by the run's name."""
+    earlier_fits: Sequence[Fit] = ()
+    """The fits of the runs in `optimization.warm_start` that had this model and this card."""
+    common_rates: dict[str, float] = field(default_factory=dict)
+    """Where a latency is the objective, each run's one rate at which all trials are scored."""
 
     def record(self, evidence: Evidence) -> TrialResult:
         """Score a launch that has ended, store the result and announce it."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import geometric_mean
 
 from optiserve.config.benchmark import BenchmarkRun
@@ -9,7 +10,9 @@ from optiserve.config.limits import amount
 from optiserve.config.secrets import redact_settings
 from optiserve.config.study import StudyConfig
 from optiserve.flags.help import FlagHelp
+from optiserve.gpus.catalogue import Card
 from optiserve.plan.fit import Plan
+from optiserve.plan.hardware import Hardware
 from optiserve.plan.planner import Planner
 from optiserve.plan.proposal import propose_space
 from optiserve.plan.rules import contradiction
@@ -17,11 +20,14 @@ from optiserve.plan.speed import expected_score
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import BASELINE, Candidate, FlagValue, Launch
 from optiserve.records.errors import InputError
+from optiserve.records.fit import ServerModel
 from optiserve.records.machine import Machine, Slot
+from optiserve.records.measurement import ServerFacts
 from optiserve.records.trial import TrialResult
 from optiserve.scoring.figures import unit
 from optiserve.search.priors import Guess
-from optiserve.study.predictor import Predictor
+from optiserve.simulation.server import MEMORY, SCHEDULING
+from optiserve.study.predictor import Predictor, model_of, stand_in_planner
 from optiserve.traffic.workload import Traffic
 
 
@@ -44,6 +50,10 @@ class PlannerPredictor(Predictor):
         # A candidate surely cannot start only if it cannot on the best-endowed worker.
         roomiest = max(machines, key=lambda m: sum(gpu.memory_free_gib for gpu in m.gpus))
         self._planner = Planner.for_study(config, roomiest)
+        version = roomiest.versions.get("vllm", "")
+        self._speeds = self._planner or stand_in_planner(
+            Hardware.of_machine(roomiest), version if version[:1].isdigit() else None
+        )
         self._workloads = [run.workload for run in config.benchmark.runs if run.workload]
 
     def notices(self) -> list[str]:
@@ -91,16 +101,49 @@ class PlannerPredictor(Predictor):
         plan = self._plan(launch)
         return plan.kv_cache_tokens if plan else None
 
-    def capacity(self, launch: Launch, run: BenchmarkRun) -> float | None:
-        plan = self._plan(launch)
-        if self._planner is None or plan is None or run.name not in self.traffic:
+    def server(self, launch: Launch, facts: ServerFacts) -> tuple[ServerModel, bool]:
+        if not facts.kv_cache_tokens:
+            facts = replace(facts, kv_cache_tokens=self.kv_tokens(launch))
+        return model_of(self._speeds, launch, facts), self._card is not None
+
+    def unlaunched(self, launch: Launch, like: ServerFacts) -> ServerModel | None:
+        """Return a candidate for the simulator, or None if it is not expected to start.
+
+        What the planner cannot size is taken from a server that has been launched.
+        """
+        if self.refusal(launch.candidate):
             return None
-        card = self._planner.hardware.card
-        if card is None or not card.catalogued or not self._planner.hardware.known:
+        facts = replace(like, prefix_caching=like.prefix_caching and None)
+        if "enable-prefix-caching" in self._config.tune:
+            facts = replace(facts, prefix_caching=None)
+        if (plan := self._plan(launch)) and plan.kv_cache_tokens:
+            sizes = plan.kv_cache_tokens, plan.max_model_len
+            facts = replace(facts, kv_cache_tokens=sizes[0], max_model_len=sizes[1])
+        try:
+            return None if plan and plan.fits is False else model_of(self._speeds, launch, facts)
+        except InputError:
             return None
-        step = StepTime(self._planner.shape, card, plan.args)
+
+    @property
+    def trusted_flags(self) -> frozenset[str]:
+        """The flags whose whole effect the simulator follows, given how much the planner knows."""
+        return SCHEDULING | MEMORY if self._planner else SCHEDULING
+
+    def _rate(self, launch: Launch, run: BenchmarkRun) -> float | None:
+        """Return the requests a second that the datasheet gives, with no simulation."""
+        plan, card = self._plan(launch), self._card
+        if plan is None or card is None or run.name not in self.traffic:
+            return None
+        step = StepTime(self._speeds.shape, card, plan.args)
         traffic = self.traffic[run.name]
         return expected_score(step, traffic, self._config.slo, plan.kv_cache_tokens) or None
+
+    @property
+    def _card(self) -> Card | None:
+        """The card, if its datasheet and the model are both known."""
+        hardware = self._speeds.hardware
+        card = hardware.card if self._planner and hardware.known else None
+        return card if card and card.catalogued else None
 
     def calibrate(self, baseline: TrialResult) -> None:
         if self._planner is not None and baseline.server is not None:
@@ -122,5 +165,5 @@ class PlannerPredictor(Predictor):
 
     def _expected(self, candidate: Candidate) -> float:
         launch = self._config.launch(candidate)
-        rates = [self.capacity(launch, run) or math.nan for run in self._config.benchmark.runs]
+        rates = [self._rate(launch, run) or math.nan for run in self._config.benchmark.runs]
         return math.nan if any(map(math.isnan, rates)) else geometric_mean(rates)

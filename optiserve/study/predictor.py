@@ -1,20 +1,54 @@
 """What the loop may know of a candidate before it is launched."""
 
-from optiserve.config.benchmark import BenchmarkRun
+from dataclasses import replace
+
+from optiserve.gpus.catalogue import CARDS
+from optiserve.plan.architecture import shape_of
+from optiserve.plan.builtin import builtin_config
+from optiserve.plan.hardware import Hardware
+from optiserve.plan.planner import Planner
+from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import Launch
+from optiserve.records.fit import ServerModel
+from optiserve.records.measurement import ServerFacts
 from optiserve.records.trial import TrialResult
+from optiserve.simulation.server import server_model
+
+_STAND_IN_MODEL, _STAND_IN_CARD = "Qwen/Qwen3-8B", "L40S"
+"""Where the model or the card is unknown, a fit starts from the step time of these."""
+_ENDLESS = 10**9
+"""The tokens of a cache or a context whose size nobody knows."""
+
+
+def stand_in_planner(hardware: Hardware, version: str | None = None) -> Planner:
+    """Return a planner for a model that cannot be sized. Only its scheduler's limits are right."""
+    return Planner(
+        shape_of(_STAND_IN_MODEL, builtin_config(_STAND_IN_MODEL) or {}), hardware, version
+    )
+
+
+def model_of(planner: Planner, launch: Launch, facts: ServerFacts) -> ServerModel:
+    """Return a launch at the datasheet's speed, with the cache and the context of `facts`."""
+    args = planner.args(launch.settings, launch.env)
+    args.block_size = facts.block_size or args.block_size
+    step = StepTime(planner.shape, planner.hardware.card or CARDS[_STAND_IN_CARD], args)
+    sizes = facts.kv_cache_tokens or _ENDLESS, facts.max_model_len or _ENDLESS
+    server = server_model(step, launch.settings, *sizes)
+    if facts.prefix_caching is None:
+        return server
+    return replace(server, limits=replace(server.limits, prefix_caching=facts.prefix_caching))
 
 
 class Predictor:
-    """Estimates how a launch will go. This base has no estimates, which suits a replayed table."""
+    """Estimates how a launch will go. This base knows no model, which suits a replayed table."""
 
     def kv_tokens(self, launch: Launch) -> int | None:
         """Return the size of the KV cache that the server is expected to report."""
         return None
 
-    def capacity(self, launch: Launch, run: BenchmarkRun) -> float | None:
-        """Return a first guess for the load search, in requests a second."""
-        return None
+    def server(self, launch: Launch, facts: ServerFacts) -> tuple[ServerModel, bool]:
+        """Return a launched server for the simulator, and whether its datasheet is its own."""
+        return model_of(stand_in_planner(Hardware(None, known=False)), launch, facts), False
 
     def calibrate(self, baseline: TrialResult) -> None:
         """Correct the estimates by what the baseline's server reported."""

@@ -23,6 +23,7 @@ from optiserve.records.machine import Machine, Slot
 from optiserve.records.notices import Describe, Notice, StudyNotice
 from optiserve.records.run import RunState
 from optiserve.records.worker import Worker
+from optiserve.search.priors import Prior
 from optiserve.search.search import Search
 from optiserve.store.claim import claim_new
 from optiserve.store.database import check_storage, open_study
@@ -32,6 +33,7 @@ from optiserve.store.mirror import OptunaMirror
 from optiserve.store.stored import read_run
 from optiserve.study.clock import Clock, VirtualClock
 from optiserve.study.context import Context
+from optiserve.study.forecast import FittedForecast
 from optiserve.study.identity import common_identity
 from optiserve.study.loop import run_loop
 from optiserve.study.observer import Observer
@@ -39,7 +41,7 @@ from optiserve.study.planner_predictor import PlannerPredictor
 from optiserve.study.preflight import preflight
 from optiserve.study.resume import claim_earlier, make_latest, matches, resumed_study, study_folder
 from optiserve.study.traffic import profiles, study_traffic, traffic_notices
-from optiserve.study.warm_start import earlier_runs
+from optiserve.study.warm_start import as_prior, earlier_fits, earlier_runs
 
 Pool: TypeAlias = Callable[
     [StudyConfig, list[Slot], EngineFactory[BenchmarkRun]],
@@ -95,7 +97,7 @@ def run_session(
         setup = preflight(config, set_up)
         traffic = study_traffic(config)
         check_storage(config)
-        priors = earlier_runs(config)
+        earlier = earlier_runs(config)
         needs_ray = measures or config.execution.mode != "sequential"
         pool = pool or (partial(_ray_pool, notify=set_up.notice) if needs_ray else local_workers)
         running_workers = stack.enter_context(ExitStack())
@@ -145,10 +147,11 @@ def run_session(
         with _recording_a_stop(run, clock, when_closed), open_study(config, run.layout) as study:
             run.study = study
             mirror = OptunaMirror(study, config, run.state.effective)
-            search = Search(
-                config, mirror, screen=predictor, priors=[*priors, *predictor.priors(config)]
-            )
-            context = Context(config, run, clock, observer, predictor, traffic)
+            fits = earlier_fits(earlier, identity)
+            context = Context(config, run, clock, observer, predictor, traffic, fits)
+            priors: list[Prior] = [*map(as_prior, earlier), *predictor.priors(config)]
+            forecast = FittedForecast(context, predictor) if config.is_guided else None
+            search = Search(config, mirror, screen=predictor, priors=priors, forecast=forecast)
             clock.run(run_loop(context, workers, search, list(machines.values())))
         running_workers.close()
         when_closed(run.layout.folder)

@@ -2,32 +2,36 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias, TypeVar
 
 from optiserve.config.benchmark import BenchmarkRun
 from optiserve.config.limits import amount
-from optiserve.flags.equality import changed
+from optiserve.config.workload import Pacing
 from optiserve.records.candidate import Launch
 from optiserve.records.errors import OptiserveError
 from optiserve.records.events import Event, LogText
 from optiserve.records.failure import Failure, FailureKind, StepFailed
+from optiserve.records.fit import CapacityEstimate
 from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
 from optiserve.records.notices import (
     Notice,
 )
 from optiserve.records.request import LoadLevel
-from optiserve.records.trial import Evidence, Repeat, RepeatKind, SentLoad, Trial, TrialResult
+from optiserve.records.trial import Evidence, Repeat, RepeatKind, SentLoad, Trial
 from optiserve.records.worker import Worker
-from optiserve.scoring.capacity import LoadSearch, Probe
+from optiserve.scoring.estimator import CapacityEstimator
 from optiserve.scoring.policy import check_failures
-from optiserve.scoring.probe import steady
 from optiserve.scoring.quality import lossy_differences
 from optiserve.scoring.refusals import diagnose
+from optiserve.scoring.steady import steady
 from optiserve.scoring.trial import Scorecard, score_load
 from optiserve.search.racing import EarlyStop
 from optiserve.study.context import Context
+from optiserve.study.starts import common_rate, start_of
 from optiserve.study.traffic import paced_runs
 from optiserve.traffic.source import TYPICAL_PACE
+from optiserve.traffic.workload import load_of
 
 Race: TypeAlias = Callable[[Trial, Sequence[float]], Awaitable[EarlyStop | None]]
 """Given a trial's scores so far, it says whether to stop measuring the trial."""
@@ -57,8 +61,11 @@ class TrialRunner:
         self._slot = worker.slot
         self._race = race
         self._runs = paced_runs(self._config, context.traffic)
-        """Each benchmark run, at the rate that its load search has found, if it has one."""
-        self._searches: dict[str, LoadSearch] = {}
+        self._searched_runs = [
+            run.name for run in self._runs.values() if run.workload and run.workload.capacity
+        ]
+        self._estimators: dict[str, CapacityEstimator] = {}
+        self._estimates: dict[str, CapacityEstimate] = {}
         self._restarts = dict.fromkeys(self._runs, 0)
         """How often each run's loads were given up, after which they take new seeds."""
         self._loads: list[tuple[SentLoad, Repeat]] = []
@@ -78,11 +85,16 @@ class TrialRunner:
             seed = self._context.seed("launch", self._stage, self._trial.number)
             self._server = await self._step(self._worker.launch(self._launch, seed))
             self._warnings += self._server.warnings
-            for run in self._config.benchmark.runs:
-                await self._find_load(run)
+            for name in list(self._runs):
+                if name in self._searched_runs:
+                    await self._begin_capacity(name, self._server)
                 for _ in range(self._config.benchmark.warmup_repeats):
-                    await self._repeat(run.name, "warmup")
+                    await self._repeat(name, "warmup")
             await self._measure_repeats()
+            for name, estimator in self._estimators.items():
+                self._warnings += estimator.warnings
+                if self._trial.round is None:
+                    await self._note_estimate(name, with_curve=True)
             await self._sample_output()
         except StepFailed as error:
             self._failure = error.failure
@@ -92,12 +104,12 @@ class TrialRunner:
         self, card: str | None, neighbours: int, attempts: int, started: float
     ) -> Evidence:
         """Return all that `run` saw, with the circumstances that only the caller knows."""
-        workloads = {name: self._runs[name].workload for name in self._searches}
         return Evidence(
             self._trial,
             self._failure,
             loads=[load for load, _ in self._loads],
-            capacity={name: each.rate for name, each in workloads.items() if each and each.rate},
+            capacity={name: each.rate for name, each in self._estimates.items() if each.rate},
+            estimates=self._estimates,
             server=self._server,
             predicted_kv_tokens=self._context.predictor.kv_tokens(self._launch),
             completions=self._completions,
@@ -112,66 +124,80 @@ class TrialRunner:
             warnings=list(dict.fromkeys(self._warnings)),
         )
 
-    async def _find_load(self, run: BenchmarkRun) -> None:
-        if run.workload is None or not run.workload.capacity or self._config.slo is None:
-            return
-        seconds = self._context.run.state.load_seconds
-        search = LoadSearch(run.workload, self._config.slo, self._first_guess(run), seconds)
-        self._searches[run.name] = search
-        levels: list[LoadLevel] = []
-        found = None
-        while (probe := search.next()) is not None:
-            at_rate = run.at_rate(probe.rate, probe.requests)
-            measurement = await self._measure(at_rate, "probe", probe.give_up)
-            self._add(run.name, "probe", measurement, holds=search.tell(probe, measurement))
-            levels = measurement.levels
-            found = diagnose(levels, self._context_length)
-            if found and found.is_refusal and found.share == 1:
-                self._apply_failure_policy(levels)
-        self._warnings += search.warnings
-        # Where errors alone made the last probe miss, they are the reason to give.
-        if search.result() is None and found and found.share > 1 - self._config.slo.attainment:
-            self._apply_failure_policy(levels)
-        self._set_load(run.name, search.result())
+    async def _begin_capacity(self, name: str, server: ServerFacts) -> None:
+        """Get ready to score a run at its capacity, or for a latency at the study's common load."""
+        context, config = self._context, self._config
+        if config.scores_capacity or common_rate(context, name) is None:
+            start = start_of(context, self._trial, name, server)
+            seed, hurry = context.seed("simulation", self._stage), context.run.state.load_seconds
+            estimator = CapacityEstimator(config, context.traffic[name], start, seed, hurry)
+            self._estimators[name] = estimator
+            if config.scores_capacity:
+                if config.benchmark.warmup_repeats:
+                    probe = await context.clock.compute(estimator.next)
+                    self._runs[name] = self._runs[name].at_rate(probe.rate, probe.requests)
+                return
+            await self._close_in(name, estimator)
+        rate = common_rate(context, name, self._estimates.get(name))
+        self._runs[name] = self._runs[name].with_value("workload.load", Pacing(rate=rate))
+
+    async def _close_in(self, name: str, estimator: CapacityEstimator) -> None:
+        """Send loads where the fitted simulator points, until one lies near the capacity."""
+        compute, is_near = self._context.clock.compute, False
+        while not is_near:
+            probe = await compute(estimator.next)
+            run, seed, found = await self._measure(
+                self._runs[name].at_rate(probe.rate, probe.requests), None, probe.give_up
+            )
+            holds, is_near = await compute(
+                partial(estimator.tell, probe, load_of(run, seed), found)
+            )
+            is_scored = is_near and self._config.scores_capacity
+            self._add(name, "scored" if is_scored else "probe", seed, found, holds)
+            await self._note_estimate(name)
+            errors = diagnose(found.levels, self._context_length)
+            is_refused = errors and errors.is_refusal and errors.share == 1
+            if is_scored or is_refused or (errors and estimator.failure):
+                self._apply_failure_policy(found.levels)
+            if estimator.failure:
+                raise StepFailed.of(estimator.failure)
+
+    async def _note_estimate(self, name: str, *, with_curve: bool = False) -> None:
+        work = partial(self._estimators[name].estimate, with_curve=with_curve)
+        if estimate := await self._context.clock.compute(work):
+            self._estimates[name] = estimate
 
     async def _measure_repeats(self) -> None:
         """Send a repeat of every run, then the next, so that each pass gives a score to race on."""
-        validation = self._config.analysis.finalist_validation
-        planned = self._config.benchmark.repeats
+        config, validation = self._config, self._config.analysis.finalist_validation
+        planned = config.benchmark.repeats
         if self._trial.round is not None and validation is not None:
             planned = validation.repeats
+        unsettled = list(self._runs)
         for done in range(1, planned + 1):
-            for name in self._runs:
-                await self._repeat_until(name, done, planned)
-            scorecard = Scorecard(self._config, self._loads)
-            if done == planned or not all(scorecard.can_attain(run, planned) for run in self._runs):
+            for name in unsettled:
+                if config.scores_capacity and name in self._estimators:
+                    await self._close_in(name, self._estimators[name])
+                else:
+                    await self._repeat(name, "scored")
+            unsettled = [name for name in unsettled if not self._is_settled(name)]
+            scorecard = Scorecard(config, self._loads, self._estimates, self._launch.gpus)
+            can_attain = all(scorecard.can_attain(run, planned) for run in self._runs)
+            if done == planned or not unsettled or not can_attain:
                 return
             if (scores := scorecard.by_repeat()) and (
                 stop := await self._race(self._trial, scores)
             ):
                 if stop.lost:
                     raise StepFailed(FailureKind.LOST_RACE, stop.lost)
-                for name in self._searches:
-                    await self._repeat_until(name, done, done)
                 return
 
-    async def _repeat_until(self, name: str, done: int, planned: int) -> None:
-        """Bring a run up to `done` repeats. If its searched rate is too high, start over lower."""
-        while True:
-            while self._count(name, "scored") < done:
-                await self._repeat(name, "scored")
-            scorecard = Scorecard(self._config, self._loads)
-            if name not in self._searches or scorecard.can_attain(name, planned):
-                return
-            # What was sent at that rate now serves as probes that did not hold.
-            for place, (load, _) in enumerate(self._loads):
-                if (load.run, load.kind) == (name, "scored"):
-                    probe = replace(
-                        load, kind="probe", index=self._count(name, "probe"), holds=False
-                    )
-                    self._loads[place] = probe, score_load(self._config, self._launch.gpus, probe)
-            self._restarts[name] += 1
-            self._set_load(name, self._searches[name].back_off())
+    def _is_settled(self, name: str) -> bool:
+        """Return whether a run's capacity is known well enough to skip its other repeats."""
+        precision, estimator = self._config.benchmark.precision, self._estimators.get(name)
+        if precision is None or estimator is None or not self._config.scores_capacity:
+            return False
+        return estimator.is_within(precision)
 
     async def _sample_output(self) -> None:
         """Check the text of a lossy finalist and of the baseline, once their timing is done."""
@@ -189,8 +215,8 @@ class TrialRunner:
             self._evaluation = await wait(self._worker.evaluate())
 
     async def _repeat(self, name: str, kind: RepeatKind) -> None:
-        measurement = await self._measure(self._runs[name], kind)
-        self._add(name, kind, measurement)
+        _, seed, measurement = await self._measure(self._runs[name], kind)
+        self._add(name, kind, seed, measurement)
         self._apply_failure_policy(measurement.levels)
 
     def _apply_failure_policy(self, levels: Sequence[LoadLevel]) -> None:
@@ -216,28 +242,32 @@ class TrialRunner:
     def _count(self, name: str, kind: RepeatKind) -> int:
         return sum((load.run, load.kind) == (name, kind) for load, _ in self._loads)
 
-    def _next_seed(self, name: str, kind: RepeatKind) -> int:
-        index = self._count(name, kind)
+    def _next_seed(self, name: str, kind: RepeatKind | None) -> int:
+        index = self._count(name, kind or "probe") + (0 if kind else self._count(name, "scored"))
         return self._context.seed(kind, self._stage, name, index, self._restarts[name])
 
     async def _measure(
-        self, load: BenchmarkRun, kind: RepeatKind, give_up: Backlog | None = None
-    ) -> Measurement:
-        """Send a load. If the client delays it, it is sent once more, and then the trial ends."""
+        self, load: BenchmarkRun, kind: RepeatKind | None, give_up: Backlog | None = None
+    ) -> tuple[BenchmarkRun, int, Measurement]:
+        """Send a load, and return it as it was drawn, with its seed and its measurement.
+
+        A load towards a capacity has no `kind` until it is fitted. If the client delays a load, it
+        is sent once more, and then the trial ends.
+        """
         for is_last in (False, True):
             self._keep_to_budget(load)
             seed = self._next_seed(load.name, kind)
-            found = await self._step(self._worker.measure(self._drawn(load, seed), seed, give_up))
-            # A probe with no backlog is only a first guess, and an abandoned one filled the server.
-            is_judged = kind == "scored" or (give_up is not None and not found.abandoned)
-            if not (found.delayed and is_judged):
+            drawn = self._drawn(load, seed)
+            found = await self._step(self._worker.measure(drawn, seed, give_up))
+            # An abandoned load filled the server, which is then to blame for the delay.
+            if not found.delayed or kind == "warmup" or found.abandoned:
                 break
             if is_last:
                 raise StepFailed(FailureKind.CLIENT_DELAYED, found.delayed)
             self._restarts[load.name] += 1
-        if load.name not in self._searches:
-            return found
-        return replace(found, levels=[steady(level) for level in found.levels])
+        if load.name in self._searched_runs:
+            found = replace(found, levels=[steady(level) for level in found.levels])
+        return drawn, seed, found
 
     def _drawn(self, run: BenchmarkRun, seed: int) -> BenchmarkRun:
         """Attach a workload's requests, with the past that this server's cache would hold."""
@@ -246,15 +276,9 @@ class TrialRunner:
             return run
         cache_tokens = 0 if server.prefix_caching is False else server.kv_cache_tokens or 0
         cache_tokens *= int(amount(self._launch.settings.get("data-parallel-size"))) or 1
-        load = traffic.draw(run.workload, seed, cache_tokens, self._pace(run.name))
-        return run.with_value("drawn", load)
-
-    def _pace(self, name: str) -> float:
-        """Return the seconds that replies took for each token in the last probe that held."""
-        held = [load for load, _ in self._loads if load.run == name and load.holds]
-        requests = held[-1].measurement.levels[0].requests if held else []
-        tokens = sum(request.output_tokens for request in requests)
-        return sum(request.latency for request in requests) / tokens if tokens else TYPICAL_PACE
+        estimator = self._estimators.get(run.name)
+        pace = estimator.pace if estimator else TYPICAL_PACE
+        return run.with_value("drawn", traffic.draw(run.workload, seed, cache_tokens, pace))
 
     def _keep_to_budget(self, load: BenchmarkRun) -> None:
         """End the trial if this load would pass the budget, unless the study has no result yet."""
@@ -269,10 +293,14 @@ class TrialRunner:
             raise StepFailed(FailureKind.OUT_OF_TIME, "its next load would end after the budget")
 
     def _add(
-        self, name: str, kind: RepeatKind, measurement: Measurement, holds: bool | None = None
+        self,
+        name: str,
+        kind: RepeatKind,
+        seed: int,
+        measurement: Measurement,
+        holds: bool | None = None,
     ) -> None:
-        index, seed = self._count(name, kind), self._next_seed(name, kind)
-        load = SentLoad(name, kind, index, seed, measurement, holds)
+        load = SentLoad(name, kind, self._count(name, kind), seed, measurement, holds)
         self._context.run.keep(self._trial, load)
         limit = self._config.benchmark.max_failure_percentage
         ranked = kind == "scored" and not check_failures(measurement.levels, limit)
@@ -281,28 +309,6 @@ class TrialRunner:
         if kind == "scored":
             self._warnings += measurement.warnings
         self._context.observer.measured(self._slot.name, self._trial, repeat)
-
-    def _set_load(self, name: str, found: Probe | None) -> None:
-        if found is None:
-            raise StepFailed(FailureKind.MISSED_SLO, self._searches[name].missed)
-        self._runs[name] = self._runs[name].at_rate(found.rate, found.requests)
-
-    def _first_guess(self, run: BenchmarkRun) -> float | None:
-        """Return the nearest trial's capacity, scaled by the predicted difference from ours."""
-        ours, predictor = self._trial.candidate, self._context.predictor
-
-        def distance(other: TrialResult) -> int:
-            theirs = other.candidate
-            return len(changed(ours.params | ours.env, theirs.params | theirs.env))
-
-        known = [r for r in reversed(self._context.run.searched) if run.name in r.capacity]
-        expected = predictor.capacity(self._launch, run)
-        if not known:
-            return expected
-        nearest = min(known, key=distance)
-        expected_there = predictor.capacity(self._config.launch(nearest.candidate), run)
-        scale = expected / expected_there if expected and expected_there else 1.0
-        return nearest.capacity[run.name] * scale
 
     async def _step(self, work: Awaitable[Step]) -> Step:
         clock = self._context.clock

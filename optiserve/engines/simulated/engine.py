@@ -18,13 +18,15 @@ from optiserve.plan.model import read_model
 from optiserve.plan.planner import Planner
 from optiserve.plan.shape import ModelShape
 from optiserve.plan.step_time import StepTime
-from optiserve.records.candidate import Launch
+from optiserve.records.candidate import Launch, Settings
 from optiserve.records.engine import EngineFactory
 from optiserve.records.errors import InputError
 from optiserve.records.events import Emit, LogText, Progress
 from optiserve.records.failure import FailureKind, StepFailed
 from optiserve.records.machine import Gpu, Machine, Slot
 from optiserve.records.measurement import Backlog, Completion, Evaluation, Measurement, ServerFacts
+from optiserve.simulation.scheduler import StepCost
+from optiserve.simulation.server import server_model
 from optiserve.traffic.workload import load_of
 
 LAUNCH_NOISE, REPEAT_NOISE = 0.01, 0.005
@@ -106,7 +108,8 @@ class SimulatedEngine:
             raise StepFailed(FailureKind.STARTUP_TIMEOUT, f"not ready in {limit:g} s", limit)
 
         step = StepTime(self._shape, self._card, args)
-        self._server = Server(step, settings, plan.kv_cache_tokens, plan.max_model_len)
+        model = server_model(step, settings, plan.kv_cache_tokens, plan.max_model_len)
+        self._server = Server(model, self.step_cost(step, settings))
         self._launch_seed = seed
         self._emit(LogText("server", f"Simulated KV cache: {plan.kv_cache_tokens:,} tokens\n"))
         command = ["vllm", *serve_command(self._config.model, settings, None)]
@@ -122,6 +125,10 @@ class SimulatedEngine:
             prefix_caching=args.prefix_caching,
             warnings=unmodelled(self._config),
         )
+
+    def step_cost(self, step: StepTime, settings: Settings) -> StepCost:
+        """Return how long this launch's steps take. A benchmark overrides it with hidden times."""
+        return step.seconds
 
     def measure(self, run: BenchmarkRun, seed: int, give_up: Backlog | None = None) -> Measurement:
         server = self._server

@@ -5,29 +5,14 @@ from dataclasses import replace
 
 from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.synthetic import Synthetic
-from optiserve.plan.engine_args import whole
-from optiserve.plan.step_time import StepTime
-from optiserve.records.candidate import Settings
-from optiserve.records.fit import Limits
+from optiserve.records.fit import ServerModel
 from optiserve.records.measurement import Backlog, GpuUsage, Measurement, ServerCounters
 from optiserve.records.notices import Notice, TrialWarning
 from optiserve.records.request import LoadLevel, Request
 from optiserve.records.traffic import Load
 from optiserve.simulation.client import Client, Frontend, run_load
-from optiserve.simulation.scheduler import Scheduler, SchedulerStats
-
-MODELLED = frozenset(
-    {
-        *("max-num-seqs", "max-num-active-seqs", "max-num-batched-tokens", "performance-mode"),
-        *("enable-chunked-prefill", "long-prefill-token-threshold"),
-        *("enable-prefix-caching", "block-size", "max-model-len"),
-        *("gpu-memory-utilization", "kv-cache-memory-bytes", "num-gpu-blocks-override"),
-        *("kv-cache-dtype", "quantization", "cpu-offload-gb", "enforce-eager"),
-        *("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"),
-        *("enable-extensible-kv-cache", "language-model-only", "max-num-scheduled-tokens"),
-    }
-)
-"""The flags that the simulated speed follows."""
+from optiserve.simulation.scheduler import Scheduler, SchedulerStats, StepCost
+from optiserve.simulation.server import MODELLED
 
 
 def unmodelled(config: StudyConfig) -> list[Notice]:
@@ -43,25 +28,9 @@ def unmodelled(config: StudyConfig) -> list[Notice]:
 class Server:
     """A launched configuration, with one scheduler for each data-parallel replica."""
 
-    def __init__(self, step: StepTime, settings: Settings, kv_tokens: int, context: int) -> None:
-        args = step.args
-        self._cost, self._replicas = step.seconds, args.data_parallel
-        self._frontend = Frontend(step.constants.request_seconds, context)
-
-        def cap(flag: str) -> int | None:
-            return whole(settings, flag) if settings.get(flag) else None
-
-        scheduled = cap("max-num-scheduled-tokens") or args.max_num_batched_tokens
-        self._limits = Limits(
-            max_num_seqs=min(args.max_num_seqs, cap("max-num-active-seqs") or args.max_num_seqs),
-            token_budget=min(step.token_budget, scheduled * args.pipeline_parallel),
-            # Windowed layers let vLLM hold a longer request than its count of tokens suggests.
-            blocks=math.ceil(max(kv_tokens, context) / args.block_size),
-            block_size=args.block_size,
-            longest_chunk=cap("long-prefill-token-threshold"),
-            chunked_prefill=args.chunked_prefill,
-            prefix_caching=args.prefix_caching,
-        )
+    def __init__(self, model: ServerModel, cost: StepCost) -> None:
+        self._cost, self._replicas, self._limits = cost, model.step.replicas, model.limits
+        self._frontend = Frontend(model.request_seconds, model.max_model_len)
 
     def serve(self, load: Load, slowdown: float, give_up: Backlog | None = None) -> Measurement:
         """Run a load and its warm-up on a cold cache. `slowdown` stretches each step."""

@@ -19,7 +19,7 @@ from optiserve.search.samplers.encoding import Encoding
 from optiserve.search.samplers.sampler import Sampler
 from optiserve.search.space import Point, Space
 
-_OBSERVED_FIELDS = ("x", "scores", "complete", "crashed", "launched")
+_OBSERVED_FIELDS = ("x", "scores", "complete", "crashed", "launched", "error")
 _ENDGAME, _TRIALS_FOR_A_GAIN, _MOST_GAINS = 18, 4, 6
 """Racing counts on the next trial's gain once for every 4 trials left beyond 18, up to 6 times."""
 _NO_PROGRESS, _NEGLIGIBLE_GAIN, _RECENT_PROPOSALS = 0.005, 0.0002, 3

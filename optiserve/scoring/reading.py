@@ -1,0 +1,111 @@
+"""What one real load says of a server's capacity, through a simulator that is fitted to it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from optiserve.config.study import StudyConfig
+from optiserve.records.fit import Agreement, Fit
+from optiserve.scoring.capacity import LoadCurve
+from optiserve.scoring.long_load import LongLoad, Outcome, long_enough
+from optiserve.simulation.observed import Observed
+from optiserve.simulation.server import Floats
+from optiserve.traffic.source import TYPICAL_PACE
+from optiserve.traffic.workload import Traffic
+
+LEAST_ERROR = 0.007
+"""The relative error of a capacity whose fit is perfect: a simulated load is a sample too."""
+_BY_DISTANCE, _BY_DISTANCE_AND_MISFIT = 0.12, 4.0
+"""The error for each unit of log distance from the real load to the capacity, which grows where the
+fit is poor."""
+_BY_EMPTINESS = 0.05
+"""The error for each unit by which the real server never got as full as it is at its capacity."""
+_BY_CORRECTION = 0.5
+"""So much of what a fit's corrections do to the capacity counts as error."""
+_FURTHEST = 1.5
+"""Distances count up to this logarithm."""
+_GUESS_REQUESTS = 300
+"""A load of this size finds how many requests are in flight at a capacity."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The capacity of a fitted server."""
+
+    rate: float
+    outcome: Outcome
+    """A simulated load just under it, or the lightest one if it is 0."""
+    curve: LoadCurve
+
+    @property
+    def in_flight(self) -> float:
+        return self.outcome.rate * self.outcome.latency
+
+    @property
+    def pace(self) -> float:
+        """The seconds that a reply takes for each token."""
+        return self.outcome.latency / self.outcome.output_tokens or TYPICAL_PACE
+
+
+def capacity_of(
+    config: StudyConfig,
+    traffic: Traffic,
+    fit: Fit,
+    seed: int,
+    near: Capacity | None = None,
+    *,
+    rough: bool = False,
+) -> Capacity:
+    """Read a fit's capacity from a long load. `near` is that of a like server, as a start."""
+    if near is None:
+        short = LoadCurve(
+            config, fit.server, LongLoad(traffic, _GUESS_REQUESTS, seed, TYPICAL_PACE)
+        )
+        near = Capacity(*short.capacity(1.0, fit.corrections), short)
+    requests = long_enough(traffic, near.in_flight, rough=rough)
+    load = near.curve.load
+    if (load.requests, load.seed) != (requests, seed):
+        load = LongLoad(traffic, requests, seed, near.pace)
+    curve = LoadCurve(config, fit.server, load)
+    return Capacity(*curve.capacity(near.rate or near.outcome.rate, fit.corrections), curve)
+
+
+def error_of(capacity: Capacity, fit: Fit, rate: float, peak: float) -> float:
+    """Return a capacity's relative standard error, given the real load that its fit rests on.
+
+    That load had this `rate`, and at most `peak` requests in flight.
+    """
+
+    def distance(other: float) -> float:
+        both = capacity.rate and other
+        return min(abs(math.log(other / capacity.rate)), _FURTHEST) if both else _FURTHEST
+
+    uncorrected = capacity.curve.capacity(capacity.rate or rate)[0]
+    return math.hypot(
+        LEAST_ERROR,
+        fit.misfit,
+        (_BY_DISTANCE + _BY_DISTANCE_AND_MISFIT * fit.misfit) * distance(rate),
+        _BY_EMPTINESS * math.log(max(capacity.in_flight / max(peak, 1.0), 1.0)),
+        _BY_CORRECTION * distance(uncorrected),
+    )
+
+
+def peak_in_flight(observed: Observed) -> int:
+    """Return the most requests that were in the server at once. One that was cut off never left."""
+    starts = np.array([session.start for session in observed.load.sessions])
+    ends = np.sort(starts + np.nan_to_num(observed.latencies["e2e"], nan=np.inf))
+    return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts)).max())
+
+
+def agreement(
+    rate: float, observed: Observed, before: Mapping[str, Floats], after: Mapping[str, Floats]
+) -> Iterator[Agreement]:
+    """Yield the real TTFT and TPOT beside the simulator's, from before the fit and after it."""
+    for name in ("ttft", "tpot"):
+        series = np.array([observed.latencies[name], before[name], after[name]])
+        known = series[:, np.isfinite(series).all(axis=0)]
+        for percentile in (50, 95) if known.size else ():
+            figures = (1000 * np.percentile(known, percentile, axis=1)).tolist()
+            yield Agreement(rate, name, f"p{percentile}", *figures)

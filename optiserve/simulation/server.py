@@ -1,0 +1,86 @@
+"""A configuration as the simulator takes it, and how its requests fare under one load."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optiserve.plan.engine_args import whole
+from optiserve.plan.step_time import StepTime, step_cost
+from optiserve.records.candidate import Settings
+from optiserve.records.fit import Limits, ServerModel
+from optiserve.records.traffic import Load
+from optiserve.simulation.client import Frontend, Timings, run_load
+from optiserve.simulation.scheduler import Scheduler
+
+Floats = NDArray[np.float64]
+
+SCHEDULING = frozenset(
+    {
+        *("max-num-seqs", "max-num-active-seqs", "max-num-batched-tokens"),
+        *("max-num-scheduled-tokens", "enable-chunked-prefill", "long-prefill-token-threshold"),
+        *("enable-prefix-caching", "max-model-len"),
+    }
+)
+"""The flags whose effect is the scheduler's arithmetic, whatever the model and the card."""
+MEMORY = frozenset(
+    {
+        *("gpu-memory-utilization", "kv-cache-memory-bytes", "num-gpu-blocks-override"),
+        *("enable-extensible-kv-cache", "language-model-only"),
+    }
+)
+"""The flags that only change the size of the cache."""
+MODELLED = frozenset(
+    {
+        *SCHEDULING,
+        *MEMORY,
+        *("performance-mode", "block-size", "kv-cache-dtype", "quantization", "cpu-offload-gb"),
+        *("enforce-eager", "tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"),
+    }
+)
+"""The flags that the simulated speed follows."""
+
+
+def server_model(step: StepTime, settings: Settings, kv_tokens: int, context: int) -> ServerModel:
+    """Return the server that has these settings, and so many tokens of cache for each replica."""
+    args = step.args
+
+    def cap(flag: str) -> int | None:
+        return whole(settings, flag) if settings.get(flag) else None
+
+    scheduled = cap("max-num-scheduled-tokens") or args.max_num_batched_tokens
+    limits = Limits(
+        max_num_seqs=min(args.max_num_seqs, cap("max-num-active-seqs") or args.max_num_seqs),
+        token_budget=min(step.token_budget, scheduled * args.pipeline_parallel),
+        # Windowed layers let vLLM hold a longer request than its count of tokens suggests.
+        blocks=math.ceil(max(kv_tokens, context) / args.block_size),
+        block_size=args.block_size,
+        longest_chunk=cap("long-prefill-token-threshold"),
+        chunked_prefill=args.chunked_prefill,
+        prefix_caching=args.prefix_caching,
+    )
+    return ServerModel(limits, step.terms, step.constants.request_seconds, context)
+
+
+def cache_tokens(server: ServerModel) -> int:
+    """Return how many tokens the server's prefix caches hold together."""
+    limits = server.limits
+    return limits.prefix_caching * limits.blocks * limits.block_size * server.step.replicas
+
+
+def simulate(server: ServerModel, load: Load) -> Timings:
+    """Send a load, after its warm-up, to an idle server with a cold cache."""
+    cost = step_cost(server.step)
+    replicas = [Scheduler(server.limits, cost) for _ in range(server.step.replicas)]
+    frontend = Frontend(server.request_seconds, server.max_model_len)
+    return run_load(replicas, frontend, load)[0].timings()
+
+
+def latencies_of(timings: Timings) -> dict[str, Floats]:
+    """Return each request's `ttft`, `tpot` and `e2e` in seconds, or NaN where it has none."""
+    steps = np.where(timings.output_tokens > 1, timings.output_tokens - 1, np.nan)
+    return {
+        "ttft": timings.first_token - timings.sent,
+        "tpot": (timings.last_token - timings.first_token) / steps,
+        "e2e": timings.last_token - timings.sent,
+    }

@@ -1,0 +1,42 @@
+"""Where a launch's loads begin, given the launches before it."""
+
+from optiserve.flags.equality import changed
+from optiserve.records.fit import CapacityEstimate
+from optiserve.records.measurement import ServerFacts
+from optiserve.records.trial import Trial, TrialResult
+from optiserve.scoring.estimator import Start
+from optiserve.study.context import Context
+
+COMMON_SHARE = 0.8
+"""Latencies are compared at this share of the first capacity that the study finds."""
+
+
+def start_of(context: Context, trial: Trial, run: str, server: ServerFacts) -> Start:
+    """Return the launched server as the datasheet has it, with the fit of the likest trial."""
+    ours = trial.candidate
+    model, is_known = context.predictor.server(context.config.launch(ours), server)
+
+    def distance(other: TrialResult) -> int:
+        theirs = other.candidate
+        return len(changed(ours.params | ours.env, theirs.params | theirs.env))
+
+    fitted = [result for result in reversed(context.run.searched) if run in result.estimates]
+    if not fitted:
+        return Start(model, is_known, next((fit.factors for fit in context.earlier_fits), None))
+    nearest = min(fitted, key=distance)
+    estimate = nearest.estimates[run]
+    return Start(
+        model, is_known, estimate.fit.factors, None if distance(nearest) else estimate.rate
+    )
+
+
+def common_rate(context: Context, run: str, found: CapacityEstimate | None = None) -> float | None:
+    """Return the rate at which every trial's latency is measured, or None if it is not set yet.
+
+    The first launch to find its capacity sets it, by passing what it `found`.
+    """
+    repeats = (repeat for result in context.run.searched for repeat in result.repeats)
+    rates = (each.levels[0].rate for each in repeats if (each.run, each.kind) == (run, "scored"))
+    if rate := next(rates, None) or (found and COMMON_SHARE * found.rate):
+        context.common_rates.setdefault(run, rate)
+    return context.common_rates.get(run)
