@@ -54,6 +54,7 @@ format: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.search "$(DATA)"
+	$(BIN)/python -m benchmarks.one_hour "$(DATA)"
 
 bench-overhead: $(READY) $(VLLM)
 	$(WITH_VLLM) $(BIN)/python -m benchmarks.overhead
