@@ -17,6 +17,7 @@ from optiserve.plan.step_time import ridge_point
 from optiserve.records.candidate import as_text
 from optiserve.records.measurement import ServerFacts
 from optiserve.report.notices import describe
+from optiserve.report.wording import price_text
 
 _FIGURES = {
     "weights_gib": "weights, GiB",
@@ -40,6 +41,8 @@ def print_json(answer: Answer) -> None:
     if answer.question.lengths:
         speed = answer.prediction
         fields["predicted"] = speed and {name: round(x, 3) for name, x in asdict(speed).items()}
+    if answer.question.study:
+        fields["estimated_gpu_minutes"] = answer.price and round(answer.price.gpu_minutes, 1)
     if answer.measured or answer.launch_failure:
         fields["measured"] = {**_figures(answer.measured), "failure": answer.launch_failure}
     typer.echo(json.dumps(fields, indent=2))
@@ -58,7 +61,8 @@ def print_text(answer: Answer) -> None:
             list(_settings(found)),
             list(_speed(answer, found.plan)),
         ]
-    sections += [list(_space(answer)), list(_measured(answer)), list(_warnings(answer))]
+    price = [f"The study should take {price_text(answer.price)}"] if answer.price else []
+    sections += [list(_space(answer)), price, list(_measured(answer)), list(_warnings(answer))]
     typer.echo("\n\n".join("\n".join(lines) for lines in sections if lines))
 
 

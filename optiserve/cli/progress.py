@@ -15,10 +15,11 @@ from rich.text import Text
 from optiserve.cli import wording
 from optiserve.config.study import StudyConfig
 from optiserve.records.events import Event, Progress
+from optiserve.records.price import Price
 from optiserve.records.trial import Repeat, Trial, TrialResult
 from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
-from optiserve.report.wording import duration, listing
+from optiserve.report.wording import duration, listing, price_text
 from optiserve.study.observer import Observer, Standing
 
 _STATE_STYLES = {"complete": "green", "pruned": "yellow", "failed": "red"}
@@ -64,6 +65,9 @@ class PlainProgress(Observer):
         for name, dimension in config.tune.items():
             if dimension.reason:
                 self._print(f"  tuning {name}: {dimension.reason}")
+
+    def priced(self, price: Price) -> None:
+        self._print(f"It should take {price_text(price)}")
 
     def started(self, worker: str, trial: Trial) -> None:
         self._activities[worker] = _Activity(trial, Progress("launching"), time.monotonic())

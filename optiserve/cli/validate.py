@@ -29,6 +29,7 @@ def validate(
         "study": config_data(found.config),
         "trials": found.trials,
         "space_size": found.space_size,
+        "estimated_gpu_minutes": found.estimated_gpu_minutes,
         "vllm_version": found.vllm_version,
         "workers": [{"name": slot.name, "devices": slot.devices} for slot in found.slots],
         "commands": [asdict(command) for command in found.commands],
@@ -42,6 +43,7 @@ def _text(found: "Preview") -> str:
     import shlex
 
     from optiserve.config.dump import dump_config
+    from optiserve.report.wording import price_text
 
     lines = [dump_config(found.config)]
     for command in found.commands:
@@ -52,7 +54,8 @@ def _text(found: "Preview") -> str:
         lines.append(f"run {benchmark.name}, by {benchmark.generator}, {limit}")
         lines += ["  " + shlex.join(benchmark.argv)] if benchmark.argv else []
     lines += ["", *(f"Notice: {notice}" for notice in found.notices)]
-    return "\n".join([*lines, f"The study is valid: {_plan(found)}."])
+    price = f" It should take {price_text(found.price)}" if found.price else ""
+    return "\n".join([*lines, f"The study is valid: {_plan(found)}.{price}"])
 
 
 def _plan(found: "Preview") -> str:
@@ -62,6 +65,8 @@ def _plan(found: "Preview") -> str:
         if found.trials is not None
         else f"as many of {found.space_size:,} candidates as the budget allows"
     )
+    if config.is_guided and config.optimization.least_gain and found.trials:
+        search = f"at most {search}"
     steps = ["the baseline"] * config.baseline.enabled
     steps.append(f"{search} (sampler {config.optimization.sampler})")
     if (finalists := config.analysis.finalist_validation) and found.space_size:

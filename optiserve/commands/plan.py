@@ -31,8 +31,11 @@ from optiserve.records.errors import InputError
 from optiserve.records.failure import StepFailed
 from optiserve.records.machine import Gpu, Machine, Slot
 from optiserve.records.measurement import ServerFacts
+from optiserve.records.price import Price
 from optiserve.study.loading import load_config, parse_config
+from optiserve.study.price import estimate_price
 from optiserve.study.traffic import study_traffic
+from optiserve.traffic.workload import Traffic
 
 _MOST_GIB = 10_000
 """A larger `--gpu-memory` is taken for a slip."""
@@ -49,7 +52,8 @@ class Question:
         self.settings = study.server | settings if study else settings
         self.env = {**os.environ, **(study.env if study else {})}
         self.simulated = study is not None and study.engine.capabilities.simulates_card
-        self.lengths, self.concurrency = _longest_requests(study) if study else (None, 1)
+        self.traffic = study_traffic(study) if study else {}
+        self.lengths, self.concurrency = _longest_requests(self.traffic)
         self.hardware = Hardware.of(())
         self.version: str | None = None
         self.flags: FlagHelp | None = None
@@ -129,6 +133,8 @@ class Answer:
     prediction: Prediction | None = None
     space: dict[str, Dimension] = field(default_factory=dict)
     """What the study's `tune: auto` would search."""
+    price: Price | None = None
+    """What the study would cost on this hardware."""
     measured: ServerFacts | None = None
     launch_failure: str | None = None
 
@@ -166,6 +172,9 @@ def _plan(question: Question) -> Answer:
     if question.study and question.study.auto_tune:
         gpus = question.study.execution.gpu_allocation.gpus_per_trial or question.hardware.count
         found.space = propose_space(question.config(), planner, gpus or 1, question.flags)
+    if question.study:
+        study = question.config().with_tune(found.space)
+        found.price = estimate_price(study, planner, question.traffic)
     return found
 
 
@@ -188,9 +197,7 @@ def _card(name: str, memory_gib: float | None) -> Card | None:
         return card_of(Gpu(0, "", name, memory_gib, memory_gib))
 
 
-def _longest_requests(study: StudyConfig) -> tuple[Lengths | None, int]:
+def _longest_requests(traffic: dict[str, Traffic]) -> tuple[Lengths | None, int]:
     """Return the mean lengths and the concurrency of the workload with the longest requests."""
-    loads = [
-        (Lengths.of(each), each.workload.concurrency or 1) for each in study_traffic(study).values()
-    ]
+    loads = [(Lengths.of(each), each.workload.concurrency or 1) for each in traffic.values()]
     return max(loads, key=lambda load: load[0].prompt + load[0].output) if loads else (None, 1)

@@ -18,13 +18,16 @@ from optiserve.flags.help import FlagHelp
 from optiserve.flags.rendering import serve_command
 from optiserve.gpus.nvml import visible_gpus
 from optiserve.load.registry import GENERATORS, benchmark_timeout
+from optiserve.plan.planner import Planner
 from optiserve.records.candidate import Candidate
 from optiserve.records.errors import InputError
 from optiserve.records.load import Target, Tokenizer
 from optiserve.records.machine import Gpu, Machine, Slot, is_cpu_build
+from optiserve.records.price import Price
 from optiserve.search.space import Space
 from optiserve.study.planner_predictor import PlannerPredictor
 from optiserve.study.preflight import cut_workers, require_file_engine
+from optiserve.study.price import estimate_price
 from optiserve.study.traffic import paced_runs, study_traffic, traffic_notices
 
 _CANDIDATES_SHOWN = 8
@@ -61,6 +64,11 @@ class Preview:
     """The commands of the baseline and of the first candidates in grid order."""
     benchmarks: list[BenchmarkCommand]
     notices: list[str]
+    price: Price | None
+
+    @property
+    def estimated_gpu_minutes(self) -> float | None:
+        return round(self.price.gpu_minutes, 1) if self.price else None
 
 
 def preview(config: StudyConfig) -> Preview:
@@ -77,7 +85,7 @@ def preview(config: StudyConfig) -> Preview:
     help, version = (installed.help, installed.version) if installed else (None, None)
     slots = _slots(config, gpus, version, notices)
     machine = Machine(tuple(gpus), versions={"vllm": version} if version else {})
-    config = _planned(config, slots, machine, help, notices)
+    config, planner = _planned(config, slots, machine, help, notices)
     traffic = study_traffic(config)
     notices += traffic_notices(traffic)
     runs = paced_runs(config, traffic).values()
@@ -94,6 +102,9 @@ def preview(config: StudyConfig) -> Preview:
         [_server_command(config, each, help, redactor) for each in candidates],
         [_benchmark_command(config, run, redactor) for run in runs],
         [redactor.text(" ".join(notice.splitlines())) for notice in dict.fromkeys(notices)],
+        None
+        if is_cpu_build(version)
+        else estimate_price(config, planner, traffic, len(slots) or 1),
     )
 
 
@@ -133,11 +144,11 @@ def _planned(
     machine: Machine,
     help: FlagHelp | None,
     notices: list[str],
-) -> StudyConfig:
+) -> tuple[StudyConfig, Planner | None]:
     """Consult the planner. Only `tune: auto` reads a Hub model, so the rest need no network."""
     at_hand = config.engine.capabilities.simulates_card or Path(config.model).is_absolute()
     if not (config.auto_tune or at_hand):
-        return config
+        return config, None
     if not slots:
         allocation = config.execution.gpu_allocation
         sizes = [len(worker.devices) for worker in allocation.workers]
@@ -147,7 +158,7 @@ def _planned(
     notices += predictor.notices()
     if config.auto_tune and config.engine.capabilities.measures:
         notices.append("`tune: auto` is resolved again, for the GPUs that the study runs on.")
-    return predictor.resolve_space(help)
+    return predictor.resolve_space(help), predictor.planner
 
 
 def _trials(config: StudyConfig, space: Space) -> int | None:

@@ -100,6 +100,10 @@ class CapacityEstimate:
     """It is 0 if no load keeps the limits."""
     error: float
     """Its relative standard error."""
+    latency: float
+    """The mean seconds of a request at that rate."""
+    pace: float
+    """The same for each token of its reply."""
     fit: Fit
     """The fit to the load that says most about it."""
     seed: int

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from optiserve.records.candidate import FlagValue, as_text
+from optiserve.records.price import Price
 
 
 def number(value: float | None) -> str:
@@ -41,3 +42,10 @@ def percent(share: float) -> str:
     if 0 < share < 0.01:
         return f"{100 * share:.1g}%"
     return f"{share:.1%}" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def price_text(price: Price) -> str:
+    """Return the end of a sentence, such as `about 25 GPU-minutes, in 9 launches.`"""
+    minutes = count(round(float(f"{max(price.gpu_minutes, 1):.2g}")), "GPU-minute")
+    assumed = f" That assumes {price.assumed}." if price.assumed else ""
+    return f"about {minutes}, in {price.launches:,} launch{'es' * (price.launches != 1)}.{assumed}"

@@ -10,8 +10,10 @@ from optiserve.scoring.long_load import LongLoad, Outcome
 
 _FIRST_STRIDE, _STRIDE_GROWTH, _LONGEST_STRIDE = 0.025, 2.5, 1.5
 """Until the capacity is bracketed, the steps in the log rate grow from the first to the longest."""
-_NARROW = 0.015
+_NARROW = 0.02
 """A bracket is final at this relative width."""
+_SLACK = 0.4
+"""A rough one under the guess is final at this share of its distance from it."""
 _WIDE, _SMOOTH = 0.09, 2.0
 """So is one of this width, if the excess differs so little between its ends that a line fits it."""
 _INSIDE = 0.25
@@ -37,7 +39,7 @@ class LoadCurve:
         return self.outcomes[rate]
 
     def capacity(
-        self, guess: float, corrections: Mapping[str, float] = {}
+        self, guess: float, corrections: Mapping[str, float] = {}, *, rough: bool = False
     ) -> tuple[float, Outcome]:
         """Return the capacity, and the nearest load under it, with its latencies corrected.
 
@@ -48,7 +50,7 @@ class LoadCurve:
             return self.at(rate).corrected(corrections).excess(self._slo, self._constraints)
 
         known = {rate: excess(rate) for rate in [*self.outcomes] or [min(guess, MAX_RATE)]}
-        stride = _FIRST_STRIDE
+        stride = _FIRST_STRIDE * max(min(map(abs, known.values())), 1.0)
         while True:
             high = min((rate for rate in known if known[rate] > 0), default=math.inf)
             low = max((rate for rate in known if rate < high), default=0.0)
@@ -63,7 +65,8 @@ class LoadCurve:
             else:
                 width, rise = math.log(high / low), known[high] - known[low]
                 share = -known[low] / rise
-                if width <= _NARROW or (width <= _WIDE and rise <= _SMOOTH):
+                narrow = max(_NARROW, rough * _SLACK * math.log(guess / high))
+                if width <= narrow or (width <= _WIDE and rise <= _SMOOTH):
                     return low * math.exp(share * width), self.at(low).corrected(corrections)
                 rate = low * math.exp(min(max(share, _INSIDE), 1 - _INSIDE) * width)
             known[rate] = excess(rate)

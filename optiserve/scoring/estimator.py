@@ -1,8 +1,7 @@
 """Finds one launch's capacity: fit the simulator to a load, and send the next where it points."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from optiserve.scoring.metrics import summarize
 from optiserve.scoring.reading import (
     LEAST_ERROR,
     Capacity,
+    Expectation,
     agreement,
     capacity_of,
     error_of,
@@ -62,10 +62,12 @@ class Start:
     """As the datasheet has it, or as a stand-in for a datasheet has it."""
     is_known: bool
     """Whether that is this very model on this very card."""
-    factors: Mapping[str, float] | None = None
-    """Those of the likest launch that has been fitted."""
-    rate: float | None = None
-    """The capacity that an earlier launch with the same settings had."""
+    fit: Fit | None = None
+    """That of the likest launch so far."""
+    near: Expectation | None = None
+    """The capacity of that launch, if it had this traffic."""
+    is_same: bool = False
+    """Whether it also had these settings."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class CapacityEstimator:
         self._config, self._slo = config, config.slo
         self._traffic, self._workload = traffic, traffic.workload
         self._start, self._seed, self._hurry = start, seed, hurry
-        self._expected: Capacity | None = None
+        self._expected = start.near if start.is_same else None
         """The capacity under the latest fit, or before there is one under the start's."""
         self._readings: list[_Reading] = []
         self._scored: list[float] = []
@@ -108,17 +110,19 @@ class CapacityEstimator:
     def next(self) -> Probe:
         """Return the load to send next."""
         start = self._start
-        if self._expected is None and (start.is_known or start.factors):
-            guess = Fit(scaled(start.server, start.factors or {}), {})
-            self._expected = capacity_of(self._config, self._traffic, guess, self._seed, rough=True)
+        if self._expected is None and (start.is_known or start.fit):
+            like = start.fit or Fit(start.server, {})
+            guess = replace(like, server=scaled(start.server, like.factors))
+            study = self._config, self._traffic
+            self._expected = capacity_of(*study, guess, self._seed, start.near, rough=True)
         if self._expected is None:
             requests = min(_OPENING.requests, self._workload.requests or _OPENING.requests)
             return Probe(self._retreat_to or _OPENING.rate, max(requests, len(self._workload.mix)))
         if self._readings:
             rate = self._combined()[0]
         else:
-            rate = start.rate or self._expected.rate * (1 if start.factors else _CAUTION)
-        latency = self._expected.outcome.latency
+            rate = self._expected.rate * (1 if start.fit else _CAUTION)
+        latency = self._expected.latency
         if not rate:
             self._went_light = True
             requests = max(_LIGHT_REQUESTS, len(self._workload.mix))
@@ -142,10 +146,11 @@ class CapacityEstimator:
             return False, False
 
         self._retreat_to = None
-        known = self._readings[-1].fit.factors if self._readings else self._start.factors
+        known = self._readings[-1].fit if self._readings else self._start.fit
         directions = FROM_DATASHEET if self._start.is_known else FROM_NOTHING
-        directions = FROM_A_FIT if self._scored or self._start.factors else directions
-        fit, before, after = fit_step_time(self._start.server, observed, known or {}, directions)
+        directions = FROM_A_FIT if self._scored or self._start.fit else directions
+        factors = known.factors if known else {}
+        fit, before, after = fit_step_time(self._start.server, observed, factors, directions)
         self._agreement += agreement(probe.rate, observed, before, after)
         found = capacity_of(self._config, self._traffic, fit, self._seed, self._expected)
         self._expected = found
@@ -187,6 +192,8 @@ class CapacityEstimator:
         return CapacityEstimate(
             rate,
             error,
+            best.capacity.latency,
+            best.capacity.pace,
             best.fit,
             self._seed,
             list(self._scored),

@@ -13,6 +13,7 @@ from optiserve.records.fit import ServerModel, SimulatedLoad
 from optiserve.records.traffic import Load, Session
 from optiserve.scoring.figures import LATENCY_NAMES, statistic_of
 from optiserve.simulation.server import Floats, cache_tokens, latencies_of, simulate
+from optiserve.traffic.typical import in_typical_order
 from optiserve.traffic.workload import Traffic
 
 _RAMP_LATENCIES, _RAMP_SHARES = 4, (0.05, 0.3)
@@ -27,9 +28,11 @@ _STEEPNESS = 8
 """The share of misses rises about so many times as fast as a latency does, in logarithms."""
 _FAR = 3.0
 """An excess is cut to this size, beyond which it says nothing of the distance."""
-_SIZES, _TURNOVERS = (4000, 8000, 12_000), 25
+_SIZES, _TURNOVERS = (5000, 8000, 12_000), 25
 """A load has the least of these sizes that is so many times the requests in flight. There are few
-sizes, so that most trials are judged on the very same requests."""
+sizes, so that most trials are judged on the very same requests. Varied lengths take the largest."""
+_TAIL = 0.95
+"""The quantile of a load's crowding that is made typical."""
 _LAPS = 2
 """A short trace goes round so often, so that its busiest stretch is not lost in the ramp-up."""
 _ROUGH_SHARE = 1 / 3
@@ -100,7 +103,7 @@ class Outcome:
 
 def long_enough(traffic: Traffic, in_flight: float, *, rough: bool = False) -> int:
     """Return the requests that place the capacity of a server which holds so many at once."""
-    wanted = _TURNOVERS * in_flight
+    wanted = _TURNOVERS * in_flight if traffic.workload.fixed_lengths else _SIZES[-1]
     requests = next((size for size in _SIZES if size >= wanted), _SIZES[-1])
     lap = traffic.profile.requests if traffic.workload.trace else None
     if lap and _LAPS * lap <= _SIZES[-1]:
@@ -150,5 +153,7 @@ class LongLoad:
         workload = workload.with_value("requests", self.requests)
         drawn = self._traffic.draw(workload, self.seed, cache, self._pace)
         if all(len(each.turns) == 1 for each in drawn.sessions):
+            if not any(part.trace for part in workload.parts):
+                drawn = in_typical_order(drawn, _TAIL)
             self._drawn, self._drawn_for = drawn, cache
         return drawn

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from optiserve.config.study import StudyConfig
-from optiserve.records.fit import Agreement, Fit
+from optiserve.records.fit import Agreement, CapacityEstimate, Fit
 from optiserve.scoring.capacity import LoadCurve
 from optiserve.scoring.long_load import LongLoad, Outcome, long_enough
 from optiserve.simulation.observed import Observed
@@ -26,27 +26,35 @@ _BY_CORRECTION = 0.5
 """So much of what a fit's corrections do to the capacity counts as error."""
 _FURTHEST = 1.5
 """Distances count up to this logarithm."""
-_GUESS_REQUESTS = 300
-"""A load of this size finds how many requests are in flight at a capacity."""
+_GUESS_REQUESTS, _FIRST_GUESS = 300, 4.0
+"""With no like server, a load of this size finds about where the capacity is, from this rate."""
 
 
 @dataclass(frozen=True)
-class Capacity:
-    """The capacity of a fitted server."""
+class Expectation:
+    """About where a server's capacity lies, and how long its requests take there."""
 
     rate: float
-    outcome: Outcome
-    """A simulated load just under it, or the lightest one if it is 0."""
-    curve: LoadCurve
+    latency: float
+    pace: float
+    """The seconds that a reply takes for each token."""
 
     @property
     def in_flight(self) -> float:
-        return self.outcome.rate * self.outcome.latency
+        return self.rate * self.latency
 
-    @property
-    def pace(self) -> float:
-        """The seconds that a reply takes for each token."""
-        return self.outcome.latency / self.outcome.output_tokens or TYPICAL_PACE
+    @classmethod
+    def of(cls, estimate: CapacityEstimate) -> "Expectation":
+        return cls(estimate.rate, estimate.latency, estimate.pace)
+
+
+@dataclass(frozen=True)
+class Capacity(Expectation):
+    """The capacity of a fitted server."""
+
+    outcome: Outcome
+    """A simulated load just under it, or the lightest one if it is 0."""
+    curve: LoadCurve
 
 
 def capacity_of(
@@ -54,22 +62,34 @@ def capacity_of(
     traffic: Traffic,
     fit: Fit,
     seed: int,
-    near: Capacity | None = None,
+    near: Expectation | None = None,
     *,
     rough: bool = False,
 ) -> Capacity:
     """Read a fit's capacity from a long load. `near` is that of a like server, as a start."""
-    if near is None:
-        short = LoadCurve(
-            config, fit.server, LongLoad(traffic, _GUESS_REQUESTS, seed, TYPICAL_PACE)
-        )
-        near = Capacity(*short.capacity(1.0, fit.corrections), short)
+    if near is None or not near.rate:
+        near = first_guess(config, traffic, fit, seed)
+        if not near.rate and rough:
+            return near
     requests = long_enough(traffic, near.in_flight, rough=rough)
-    load = near.curve.load
-    if (load.requests, load.seed) != (requests, seed):
+    load = near.curve.load if isinstance(near, Capacity) else None
+    if load is None or (load.requests, load.seed) != (requests, seed):
         load = LongLoad(traffic, requests, seed, near.pace)
+    return _read(config, fit, load, near.rate or _FIRST_GUESS / _GUESS_REQUESTS, rough=rough)
+
+
+def first_guess(config: StudyConfig, traffic: Traffic, fit: Fit, seed: int) -> Capacity:
+    """Read a fit's capacity from a short load, which flatters it."""
+    return _read(config, fit, LongLoad(traffic, _GUESS_REQUESTS, seed, TYPICAL_PACE), _FIRST_GUESS)
+
+
+def _read(
+    config: StudyConfig, fit: Fit, load: LongLoad, guess: float, *, rough: bool = False
+) -> Capacity:
     curve = LoadCurve(config, fit.server, load)
-    return Capacity(*curve.capacity(near.rate or near.outcome.rate, fit.corrections), curve)
+    rate, outcome = curve.capacity(guess, fit.corrections, rough=rough)
+    latency = outcome.latency or TYPICAL_PACE * outcome.output_tokens
+    return Capacity(rate, latency, latency / outcome.output_tokens, outcome, curve)
 
 
 def error_of(capacity: Capacity, fit: Fit, rate: float, peak: float) -> float:

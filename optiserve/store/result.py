@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from optiserve.flags.parallelism import gpus_needed
 from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.notices import (
     Describe,
@@ -51,6 +52,7 @@ def result_json(
         "versions": state.versions,
         "started_at": state.started_at,
         "seconds": state.seconds,
+        "gpu_seconds": gpu_seconds(state, [*searched, *reruns]),
         "stop_reason": describe(state.search_end.reason) if state.search_end else None,
         "baseline": next((_entry(r, describe) for r in by_number if r.trial.is_baseline), None),
         "trials": [
@@ -60,6 +62,13 @@ def result_json(
         "verdict": asdict(state.shown_verdict.worded(describe)),
     }
     return to_json(summary, indent=1, inf_nan_mode="null")
+
+
+def gpu_seconds(state: RunState, results: Sequence[TrialResult]) -> float:
+    """Return the seconds of these launches, each times the GPUs that its server had."""
+    return sum(
+        each.seconds * gpus_needed(state.effective | each.candidate.params) for each in results
+    )
 
 
 def trials_in_result(layout: Layout) -> list[Trial] | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from optiserve.records.candidate import Candidate
 from optiserve.records.fit import ServerModel
 from optiserve.records.trial import TrialResult
-from optiserve.scoring.reading import Capacity, capacity_of
+from optiserve.scoring.reading import Capacity, Expectation, capacity_of
 from optiserve.simulation.fitting import scaled
 from optiserve.study.context import Context
 from optiserve.study.planner_predictor import PlannerPredictor
@@ -20,7 +20,7 @@ class FittedForecast:
         self._predictor = predictor
         self._anchor: TrialResult | None = None
         self._near: dict[str, Capacity] = {}
-        """For each run, the anchor's capacity. Each other is sought from there, on the same load."""
+        """For each run, the best capacity so far. Others are sought from there, on one load."""
         self._rates: dict[tuple[str, ServerModel], float] = {}
         self._scores: dict[str, float] = {}
 
@@ -59,8 +59,13 @@ class FittedForecast:
             estimate, context = self._anchor.estimates[run], self._context
             study = context.config, context.traffic[run]
             if run not in self._near:
-                self._near[run] = capacity_of(*study, estimate.fit, estimate.seed, rough=True)
+                own = Expectation.of(estimate)
+                self._near[run] = capacity_of(*study, estimate.fit, estimate.seed, own, rough=True)
             fit = replace(estimate.fit, server=scaled(server, estimate.fit.factors))
             found = capacity_of(*study, fit, estimate.seed, self._near[run], rough=True)
             self._rates[run, server] = found.rate
+            if found.rate > (near := self._near[run]).rate:
+                # As many stay in flight, so that the load keeps its size.
+                latency = near.in_flight / found.rate
+                self._near[run] = replace(near, rate=found.rate, latency=latency)
         return self._rates[run, server]

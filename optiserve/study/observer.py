@@ -5,6 +5,7 @@ from pathlib import Path
 
 from optiserve.config.study import StudyConfig
 from optiserve.records.events import Event
+from optiserve.records.price import Price
 from optiserve.records.trial import Repeat, Trial, TrialResult
 
 
@@ -32,6 +33,9 @@ class Observer:
 
     def opened(self, config: StudyConfig, folder: Path, finished_trials: int) -> None:
         """Called once, when the run has its folder and `tune: auto` has its space."""
+
+    def priced(self, price: Price) -> None:
+        """Called before the first launch of a new run, if its GPU time can be estimated."""
 
     def started(self, worker: str, trial: Trial) -> None:
         """Called as each attempt at a trial begins."""

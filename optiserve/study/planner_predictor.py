@@ -49,27 +49,27 @@ class PlannerPredictor(Predictor):
         self._devices = max(len(slot.devices) for slot in slots)
         # A candidate surely cannot start only if it cannot on the best-endowed worker.
         roomiest = max(machines, key=lambda m: sum(gpu.memory_free_gib for gpu in m.gpus))
-        self._planner = Planner.for_study(config, roomiest)
+        self.planner = Planner.for_study(config, roomiest)
         version = roomiest.versions.get("vllm", "")
-        self._speeds = self._planner or stand_in_planner(
+        self._speeds = self.planner or stand_in_planner(
             Hardware.of_machine(roomiest), version if version[:1].isdigit() else None
         )
         self._workloads = [run.workload for run in config.benchmark.runs if run.workload]
 
     def notices(self) -> list[str]:
         """Return the planner's remarks on the baseline, which is launched whatever they are."""
-        if self._planner is None:
+        if self.planner is None:
             return ["The planner cannot size this model, so no candidate is ruled out unlaunched."]
         plan, refusal = self._plan(self._config.launch()), self.refusal(BASELINE)
         doomed = [f"The baseline is expected to fail: {refusal}"] if refusal else []
-        return [*self._planner.shape.notes, *(plan.warnings if plan else ()), *doomed]
+        return [*self.planner.shape.notes, *(plan.warnings if plan else ()), *doomed]
 
     def resolve_space(self, flags: FlagHelp | None) -> StudyConfig:
         """Return the study with its `tune: auto` filled in."""
         config = self._config
         if not config.auto_tune:
             return config
-        return config.with_tune(propose_space(config, self._planner, self._devices or 1, flags))
+        return config.with_tune(propose_space(config, self.planner, self._devices or 1, flags))
 
     def priors(self, config: StudyConfig) -> list[Guess]:
         """Return the step-time model's ranking, where it predicts what the study maximises."""
@@ -85,17 +85,17 @@ class PlannerPredictor(Predictor):
         launch = self._config.launch(candidate)
         if self._devices and launch.gpus > self._devices:
             return f"it needs {launch.gpus} GPUs, and the largest worker has {self._devices}"
-        if self._planner is None:
+        if self.planner is None:
             return contradiction(launch.settings)
-        refusal = self._planner.refusal(launch.settings, launch.env, self._workloads)
+        refusal = self.planner.refusal(launch.settings, launch.env, self._workloads)
         return refusal or self._too_short(launch)
 
     def effective(self, candidate: Candidate) -> Mapping[str, FlagValue]:
         """Secrets are redacted, since Optuna and the run folder keep the result."""
         launch = self._config.launch(candidate)
-        if self._planner is None:
+        if self.planner is None:
             return redact_settings(launch.settings)
-        return redact_settings(self._planner.effective(launch.settings, launch.env))
+        return redact_settings(self.planner.effective(launch.settings, launch.env))
 
     def kv_tokens(self, launch: Launch) -> int | None:
         plan = self._plan(launch)
@@ -127,7 +127,7 @@ class PlannerPredictor(Predictor):
     @property
     def trusted_flags(self) -> frozenset[str]:
         """The flags whose whole effect the simulator follows, given how much the planner knows."""
-        return SCHEDULING | MEMORY if self._planner else SCHEDULING
+        return SCHEDULING | MEMORY if self.planner else SCHEDULING
 
     def _rate(self, launch: Launch, run: BenchmarkRun) -> float | None:
         """Return the requests a second that the datasheet gives, with no simulation."""
@@ -142,12 +142,12 @@ class PlannerPredictor(Predictor):
     def _card(self) -> Card | None:
         """The card, if its datasheet and the model are both known."""
         hardware = self._speeds.hardware
-        card = hardware.card if self._planner and hardware.known else None
+        card = hardware.card if self.planner and hardware.known else None
         return card if card and card.catalogued else None
 
     def calibrate(self, baseline: TrialResult) -> None:
-        if self._planner is not None and baseline.server is not None:
-            self._planner.calibrate(self._config.server, self._config.env, baseline.server)
+        if self.planner is not None and baseline.server is not None:
+            self.planner.calibrate(self._config.server, self._config.env, baseline.server)
 
     def _too_short(self, launch: Launch) -> str | None:
         """Refuse a tuned context that would win by turning the longest requests away."""
@@ -159,7 +159,7 @@ class PlannerPredictor(Predictor):
 
     def _plan(self, launch: Launch) -> Plan | None:
         try:
-            return self._planner.fit(launch.settings, launch.env) if self._planner else None
+            return self.planner.fit(launch.settings, launch.env) if self.planner else None
         except InputError:
             return None
 

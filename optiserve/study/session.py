@@ -39,6 +39,7 @@ from optiserve.study.loop import run_loop
 from optiserve.study.observer import Observer
 from optiserve.study.planner_predictor import PlannerPredictor
 from optiserve.study.preflight import preflight
+from optiserve.study.price import estimate_price
 from optiserve.study.resume import claim_earlier, make_latest, matches, resumed_study, study_folder
 from optiserve.study.traffic import profiles, study_traffic, traffic_notices
 from optiserve.study.warm_start import as_prior, earlier_fits, earlier_runs
@@ -143,6 +144,10 @@ def run_session(
         )
         make_latest(run.layout, notify)
         observer.opened(config, run.layout.folder, len(run.searched))
+        if not run.searched and (
+            price := estimate_price(config, predictor.planner, traffic, len(slots))
+        ):
+            observer.priced(price)
 
         with _recording_a_stop(run, clock, when_closed), open_study(config, run.layout) as study:
             run.study = study

@@ -5,6 +5,7 @@ from optiserve.records.fit import CapacityEstimate
 from optiserve.records.measurement import ServerFacts
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.scoring.estimator import Start
+from optiserve.scoring.reading import Expectation
 from optiserve.study.context import Context
 
 COMMON_SHARE = 0.8
@@ -22,12 +23,10 @@ def start_of(context: Context, trial: Trial, run: str, server: ServerFacts) -> S
 
     fitted = [result for result in reversed(context.run.searched) if run in result.estimates]
     if not fitted:
-        return Start(model, is_known, next((fit.factors for fit in context.earlier_fits), None))
+        return Start(model, is_known, next(iter(context.earlier_fits), None))
     nearest = min(fitted, key=distance)
     estimate = nearest.estimates[run]
-    return Start(
-        model, is_known, estimate.fit.factors, None if distance(nearest) else estimate.rate
-    )
+    return Start(model, is_known, estimate.fit, Expectation.of(estimate), not distance(nearest))
 
 
 def common_rate(context: Context, run: str, found: CapacityEstimate | None = None) -> float | None:

@@ -17,6 +17,7 @@ from optiserve.plan.hardware import Hardware
 from optiserve.plan.model import read_model
 from optiserve.plan.planner import Planner
 from optiserve.plan.shape import ModelShape
+from optiserve.plan.startup import IMPORT_SECONDS, loading_seconds, startup_seconds
 from optiserve.plan.step_time import StepTime
 from optiserve.records.candidate import Launch, Settings
 from optiserve.records.engine import EngineFactory
@@ -31,12 +32,6 @@ from optiserve.traffic.workload import load_of
 
 LAUNCH_NOISE, REPEAT_NOISE = 0.01, 0.005
 """The relative standard deviation of a step's time between launches, and between repeats."""
-
-# Start-up takes these round figures, for a warm disk and a cold compile cache. None is measured.
-IMPORT_SECONDS = 20.0
-LOAD_GIB_PER_SECOND = 2.0
-COMPILE_SECONDS_PER_LAYER = 1.0
-CAPTURE_SECONDS_PER_LAYER = 0.4
 
 
 def simulated_factory(config: StudyConfig) -> EngineFactory[BenchmarkRun]:
@@ -96,14 +91,11 @@ class SimulatedEngine:
             plan = self._planner.fit(settings, launch.env)
         except InputError as error:
             raise StepFailed(FailureKind.INVALID_ARGUMENT, str(error), IMPORT_SECONDS) from None
-        seconds = IMPORT_SECONDS + (plan.weights_gib or 0) / LOAD_GIB_PER_SECOND
+        seconds = loading_seconds(plan)
         if not plan.fits or not plan.kv_cache_tokens:
             kind = FailureKind.UNSUPPORTED if plan.fits is None else FailureKind.CANNOT_FIT
             raise StepFailed(kind, plan.reason, seconds)
-        args = plan.args
-        by_layer = args.compiled * COMPILE_SECONDS_PER_LAYER
-        by_layer += args.cuda_graphs * CAPTURE_SECONDS_PER_LAYER
-        seconds += len(self._shape.layers) / args.pipeline_parallel * by_layer
+        args, seconds = plan.args, startup_seconds(self._shape, plan)
         if seconds > (limit := self._config.timeouts.startup):
             raise StepFailed(FailureKind.STARTUP_TIMEOUT, f"not ready in {limit:g} s", limit)
 

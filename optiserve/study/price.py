@@ -1,0 +1,142 @@
+"""What a study will cost in GPU time, worked out from the datasheet before anything is launched."""
+
+import math
+from collections.abc import Mapping
+from statistics import fmean
+
+import numpy as np
+
+from optiserve.config.benchmark import BenchmarkRun
+from optiserve.config.gpu_fit import gpu_counts
+from optiserve.config.study import StudyConfig
+from optiserve.gpus.catalogue import CARDS
+from optiserve.load.registry import GENERATORS
+from optiserve.plan.assessment import assess
+from optiserve.plan.hardware import Hardware
+from optiserve.plan.planner import Planner
+from optiserve.plan.speed import expected_score
+from optiserve.plan.startup import startup_seconds
+from optiserve.plan.step_time import StepTime
+from optiserve.records.candidate import BASELINE, Launch
+from optiserve.records.errors import InputError
+from optiserve.records.fit import Fit
+from optiserve.records.measurement import ServerFacts
+from optiserve.records.price import Price
+from optiserve.scoring.load_size import requests_for
+from optiserve.scoring.reading import first_guess
+from optiserve.search.budget import LOADS_IN_A_BUDGET
+from optiserve.search.space import Space
+from optiserve.simulation.server import MEMORY, SCHEDULING
+from optiserve.study.predictor import model_of, stand_in_planner
+from optiserve.traffic.source import TYPICAL_PACE
+from optiserve.traffic.workload import Traffic
+
+_ASSUMED_CARD = "H100"
+_CANDIDATES_TRIED = 16
+_LOADS = 1.15
+"""The loads of a launch that may stop once its capacity is sharp. The first launch takes one more."""
+_GUIDED_TRIALS, _TRIALS_FOR_A_SETTING = 2.0, 1.0
+"""A guided search takes so many trials, and so many more for each setting that is not simulated."""
+_RACED_SHARE = 0.6
+"""Racing leaves a trial about this share of its repeats."""
+_RERUNS = 5.5
+"""The launches of reruns that end when the verdict is clear."""
+_UNKNOWN_LEVEL_SECONDS = 60.0
+"""The length of a load generator's own level, if its options do not say."""
+
+
+def estimate_price(
+    config: StudyConfig, planner: Planner | None, traffic: Mapping[str, Traffic], workers: int = 1
+) -> Price | None:
+    """Return None on the CPU build, or for settings that vLLM would refuse."""
+    if planner and planner.hardware.is_cpu:
+        return None
+    planner, assumed = _with_datasheet(planner)
+    space = Space(config)
+    # A baseline may be unable to start, where the space has more GPUs or a shorter context.
+    points = space.draw(np.random.default_rng(0), _CANDIDATES_TRIED) if space.size else []
+    candidates = [BASELINE, *map(space.candidate, points)]
+    try:
+        launches = [config.launch(candidate) for candidate in candidates]
+        costs = (_launch_seconds(config, planner, traffic, launch) for launch in launches)
+        start, capacity_loads, other_loads = next((cost for cost in costs if cost), (0, 0, 0))
+    except InputError:
+        return None
+    if not start:
+        return None
+
+    benchmark, search = config.benchmark, config.optimization
+    finalists = config.analysis.finalist_validation
+
+    def launch(repeats: float) -> float:
+        sharp = _LOADS if benchmark.precision and config.scores_capacity else repeats
+        warmups = benchmark.warmup_repeats * (capacity_loads + other_loads)
+        return start + warmups + sharp * capacity_loads + repeats * other_loads
+
+    trials = min(_trials(config, space), space.size)
+    reruns = 0.0
+    if finalists and trials:
+        field = min(finalists.top_k, trials) + config.baseline.enabled
+        reruns = finalists.rounds * field if finalists.rounds else _RERUNS
+    raced = max(1.0, _RACED_SHARE * benchmark.repeats) if benchmark.racing else benchmark.repeats
+    alone = config.baseline.enabled * launch(benchmark.repeats) + capacity_loads
+    alone += reruns * launch(finalists.repeats) if finalists else 0.0
+    if search.budget:
+        trials = min(trials, max(search.budget - alone, 0.0) * workers / launch(raced))
+        alone = min(alone, search.budget)
+    gpus = fmean(gpu_counts(config))
+    count = round(config.baseline.enabled + trials + reruns)
+    return Price(gpus * (alone + trials * launch(raced)) / 60, count, assumed)
+
+
+def _with_datasheet(planner: Planner | None) -> tuple[Planner, str | None]:
+    hardware = Hardware(CARDS[_ASSUMED_CARD])
+    if planner is None:
+        return stand_in_planner(hardware), f"an 8B model on an {_ASSUMED_CARD}"
+    if planner.hardware.known and planner.hardware.card and planner.hardware.card.catalogued:
+        return planner, None
+    return Planner(planner.shape, hardware), f"the speed of an {_ASSUMED_CARD}"
+
+
+def _trials(config: StudyConfig, space: Space) -> float:
+    search = config.optimization
+    most = search.trials or math.inf
+    if search.sampler == "one_at_a_time":
+        return min(most, sum(axis.size for axis in space.axes))
+    if not (config.is_guided and search.least_gain):
+        return most
+    others = sum(axis.size > 1 and axis.name not in SCHEDULING | MEMORY for axis in space.axes)
+    return min(most, _GUIDED_TRIALS + _TRIALS_FOR_A_SETTING * others)
+
+
+def _launch_seconds(
+    config: StudyConfig, planner: Planner, traffic: Mapping[str, Traffic], launch: Launch
+) -> tuple[float, float, float] | None:
+    """Return the seconds of the start-up, of one load of each run whose capacity is sought, and of
+    one repeat of the others. Return None if the server would not start."""
+    plan = assess(planner, launch.settings, launch.env).plan
+    if plan.fits is False and plan.sure:
+        return None
+    assert planner.hardware.card is not None
+    step, sought, others = StepTime(planner.shape, planner.hardware.card, plan.args), 0.0, 0.0
+    for run in config.benchmark.runs:
+        own = traffic.get(run.name)
+        if own is None:
+            others += _own_options_seconds(config, run)
+        elif own.workload.capacity:
+            facts = ServerFacts(0.0, kv_cache_tokens=plan.kv_cache_tokens)
+            found = first_guess(config, own, Fit(model_of(planner, launch, facts), {}), seed=0)
+            budget, rate = config.optimization.budget, found.rate or 1 / found.latency
+            hurry = budget and budget / LOADS_IN_A_BUDGET
+            sought += requests_for(own.workload, rate, found.latency, hurry) / rate + found.latency
+        else:
+            rate = expected_score(step, own, None, plan.kv_cache_tokens) or math.inf
+            others += own.workload.request_count / rate
+            if own.workload.rate and own.profile.output_tokens:
+                others += TYPICAL_PACE * own.profile.output_tokens.mean
+    return startup_seconds(planner.shape, plan), sought, others
+
+
+def _own_options_seconds(config: StudyConfig, run: BenchmarkRun) -> float:
+    demand = GENERATORS[config.benchmark.engine].demand(run)
+    return demand.levels * (demand.seconds or _UNKNOWN_LEVEL_SECONDS)
