@@ -6,6 +6,7 @@ to look and which candidates are clearly worse, and never give a figure.
 """
 
 import math
+import random
 from collections.abc import Callable
 from functools import cached_property
 
@@ -48,18 +49,20 @@ class References:
     @cached_property
     def best(self) -> Candidate:
         """The best of the space. No other candidate carries a rate one rung above its own."""
+        best, bar, survivors = BASELINE, self._short_rung(BASELINE), []
+        # Shuffled, good candidates come early and raise the bar for the rest.
         space = candidates(self._config)
-        best, short = BASELINE, self._short_rung(BASELINE)
-        for candidate in space:
-            if self._short.margin(candidate, _rate(short + _COARSE)) >= 0:
-                rung = self._short_rung(candidate)
-                best, short = (candidate, rung) if rung > short else (best, short)
-        for candidate in space:
-            bar = _rate(self._short_rung(best) - _CLEARLY_WORSE)
+        for candidate in random.Random(0).sample(space, len(space)):
+            if self._short.margin(candidate, _rate(bar - _CLEARLY_WORSE)) >= 0:
+                survivors.append(candidate)
+                while self._short.margin(candidate, _rate(bar + _COARSE)) >= 0:
+                    best, bar = candidate, bar + _COARSE
+        for candidate in sorted(survivors, key=space.index):
             above = _rate(math.floor(math.log(self.capacity(best), 1 + PRECISION)) + 1)
-            if self._short.margin(candidate, bar) >= 0 and self._long.margin(candidate, above) >= 0:
+            is_near = self._short.margin(candidate, _rate(bar - _CLEARLY_WORSE)) >= 0
+            if is_near and self._long.margin(candidate, above) >= 0:
                 best = max(best, candidate, key=self.capacity)
-        return best
+        return max(BASELINE, best, key=self.capacity)
 
     def _short_rung(self, candidate: Candidate) -> int:
         def carries(rung: int) -> bool:
