@@ -25,7 +25,7 @@ class DecodeBatch:
         self.size += 1
         self.context += sequence.computed
         self._crossings[(self._step - sequence.computed) % self._block_size] += 1
-        ending = self._step + sequence.output_tokens - sequence.generated
+        ending = self._step + sequence.prompt_tokens + sequence.output_tokens - sequence.length
         heapq.heappush(self._endings, (ending, next(self._order), sequence))
 
     def remove(self, sequence: Sequence) -> None:
@@ -40,29 +40,35 @@ class DecodeBatch:
     def steps_to_next_ending(self) -> int:
         return self._endings[0][0] - self._step
 
+    def next_blocks(self) -> int:
+        """Return the blocks that the members need for the next step."""
+        return self._crossings[self._step % self._block_size]
+
     def new_blocks(self, steps: int) -> int:
         """Return the blocks that the members need to go this many steps further."""
-        laps, rest = divmod(steps, self._block_size)
-        start = self._step % self._block_size
-        wrapped = max(start + rest - self._block_size, 0)
-        crossings = self._crossings[start : start + rest] + self._crossings[:wrapped]
-        return laps * self.size + sum(crossings)
+        period = self._block_size
+        start = self._step % period
+        stop = start + steps % period
+        blocks = steps // period * self.size + sum(self._crossings[start:stop])
+        return blocks + sum(self._crossings[: stop - period]) if stop > period else blocks
 
     def advance(self, steps: int) -> list[Sequence]:
         """Decode, at most up to the next ending, and return the members that ended."""
         self._step += steps
         self.context += steps * self.size
-        ended = []
-        while self._endings and self._endings[0][0] == self._step:
-            ended.append(heapq.heappop(self._endings)[2])
-            self._settle(ended[-1])
+        ended, endings = [], self._endings
+        while endings and endings[0][0] == self._step:
+            sequence = heapq.heappop(endings)[2]
+            self._settle(sequence)
+            ended.append(sequence)
         return ended
 
     def _settle(self, sequence: Sequence) -> None:
         """Bring a leaving member's own counts up to date."""
         assert sequence.since is not None
-        sequence.generated += self._step - sequence.since
-        sequence.computed += self._step - sequence.since
+        gained = self._step - sequence.since
+        sequence.length += gained
+        sequence.computed += gained
         sequence.since = None
         self.size -= 1
         self.context -= sequence.computed

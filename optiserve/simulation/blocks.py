@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from optiserve.simulation.sequence import Sequence
 
@@ -25,8 +26,13 @@ class _Text:
 class _Run:
     """Neighbouring blocks of a text that were freed together."""
 
-    text: _Text
+    text: _Text | None
+    """None for blocks that nothing can hit. They only keep their place in the queue."""
     blocks: int
+
+
+_Share: TypeAlias = tuple[_Text, int]
+"""A text, and how many of its first blocks a sequence uses."""
 
 
 class BlockPool:
@@ -40,88 +46,121 @@ class BlockPool:
         self.capacity = capacity
         self.block_size = block_size
         self.free = capacity
+        """Lower it to hand out blocks. What that evicts is worked out when it next matters."""
         self._caching = prefix_caching
         self._texts: dict[Hashable, _Text] = {}
-        self._shares: dict[Sequence, list[tuple[_Text, int]]] = {}
+        self._shares: dict[Sequence, list[_Share]] = {}
         self._runs: deque[_Run] = deque()
         self._in_runs = 0
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
-    def take(self, blocks: int) -> None:
-        """Hand out blocks. What that evicts is worked out when the cache is next looked at."""
-        self.free -= blocks
-
     def admit(self, sequence: Sequence) -> int | None:
         """Reserve blocks for a whole sequence. Return the tokens hit, or None with no room."""
+        needed = -(-sequence.length // self.block_size)
+        if self._caching and (sequence.computed or sequence.spans):
+            return self._admit_sharing(sequence, needed)
+        if needed > self.free:
+            return None
+        self.free -= needed
+        return 0
+
+    def release(self, sequence: Sequence, tokens: int) -> None:
+        """Free a sequence's blocks for `tokens`. Those that it has computed can still be hit."""
+        if self._in_runs > self.free:
+            self._evict()
+        self.free += -(-tokens // self.block_size)
+        shares = self._shares.pop(sequence, None)
+        if self._caching and (shares or sequence.spans or sequence.last_token is None):
+            self._release_sharing(sequence, shares or [])
+        elif self._runs:
+            self._queue_useless(sequence.computed // self.block_size)
+
+    def _admit_sharing(self, sequence: Sequence, needed: int) -> int | None:
         self._evict()
         # A prompt's last token is always computed, since that is what yields the first output.
-        may_hit = sequence.computed or sequence.spans
-        shares = self._blocks_by_text(sequence, sequence.length - 1) if may_hit else []
-        needed = self.blocks_for(sequence.length)
-        needed -= sum(min(blocks, text.held) for text, blocks in shares)
+        shares = self._blocks_by_text(sequence, sequence.length - 1, own=sequence.computed > 0)
+        for text, blocks in shares:
+            needed -= blocks if blocks < text.held else text.held
         if needed > self.free:
             return None
         hit = 0
         for text, blocks in shares:
-            hit += min(blocks, text.cached)
             if text.cached < blocks:
+                hit += text.cached
                 break
+            hit += blocks
         for text, blocks in shares:
             self._hold(text, blocks)
         self._shares[sequence] = shares
         self.free -= needed
         return hit * self.block_size
 
-    def release(self, sequence: Sequence, tokens: int) -> None:
-        """Free a sequence's blocks for `tokens`. Those that it has computed can still be hit."""
-        self._evict()
-        shares = self._shares.pop(sequence)
-        if not (shares or self._runs or sequence.spans or sequence.last_token is None):
-            # Nothing can hit these blocks, and they would go next, so they count as empty.
-            self.free += self.blocks_for(tokens)
-            return
-        computed = self._blocks_by_text(sequence, sequence.computed)
-        self.free += self.blocks_for(tokens) - sum(blocks for _, blocks in shares)
-        for text, blocks in computed:
+    def _release_sharing(self, sequence: Sequence, shares: list[_Share]) -> None:
+        """Trade what a sequence held for what it has computed, and then let go of that."""
+        own = sequence.last_token is None or (bool(shares) and shares[-1][0].key is sequence)
+        computed = self._blocks_by_text(sequence, sequence.computed, own)
+        for _, blocks in shares:
+            self.free -= blocks  # They count as free once their last reader drops them.
+        same = len(shares)
+        while computed[:same] != shares[:same]:
+            same -= 1
+        for text, blocks in computed[same:]:
             self.free -= max(blocks - text.held, 0)
             self._hold(text, blocks)
         # A prompt that is preempted half-way leaves the rest of its blocks empty.
-        for text, blocks in reversed(shares):
+        for text, blocks in reversed(shares[same:]):
             self._drop(text, blocks, keep=text.cached > blocks)
+        useless = sequence.computed // self.block_size
+        for _, blocks in computed:
+            useless -= blocks
+        if useless and self._runs:
+            self._queue_useless(useless)
         for text, blocks in reversed(computed):
             self._drop(text, blocks, keep=True)
 
-    def _blocks_by_text(self, sequence: Sequence, tokens: int) -> list[tuple[_Text, int]]:
-        """Return how many full blocks of each text lie in a sequence's first `tokens`."""
+    def _queue_useless(self, blocks: int) -> None:
+        """Queue free blocks that nothing can hit. With none before them they count as empty."""
+        if self._runs[-1].text is None:
+            self._runs[-1].blocks += blocks
+        else:
+            self._runs.append(_Run(None, blocks))
+        self._in_runs += blocks
+
+    def _blocks_by_text(self, sequence: Sequence, tokens: int, own: bool) -> list[_Share]:
+        """Return how many full blocks of each text lie in a sequence's first `tokens`.
+
+        The text that is its `own` alone matters only if it is preempted, and may be left out.
+        """
         found, before = [], 0
-        for key, end in sequence.texts() if self._caching else ():
-            if (blocks := min(end, tokens) // self.block_size - before) > 0:
+        for key, end in sequence.texts():
+            blocks = (end if end < tokens else tokens) // self.block_size - before
+            if blocks > 0 and (own or key is not sequence):
                 found.append((self._texts.get(key) or _Text(key), blocks))
                 before += blocks
         return found
 
     def _hold(self, text: _Text, blocks: int) -> None:
-        self._texts[text.key] = text
         text.readers[blocks] = text.readers.get(blocks, 0) + 1
-        wanted = min(blocks, text.cached) - text.held
-        while wanted > 0:
+        if blocks <= text.held:
+            return
+        if not text.cached:
+            self._texts[text.key] = text
+        wanted, text.held = blocks - text.held, blocks
+        while wanted and text.runs:
             run = text.runs[-1]
-            taken = min(wanted, run.blocks)
+            taken = wanted if wanted < run.blocks else run.blocks
             run.blocks -= taken
             wanted -= taken
             self._in_runs -= taken
             if not run.blocks:
                 text.runs.pop()
-        text.held, text.cached = max(text.held, blocks), max(text.cached, blocks)
+        text.cached += wanted
 
     def _drop(self, text: _Text, blocks: int, keep: bool) -> None:
         text.readers[blocks] -= 1
         if text.readers[blocks]:
             return
         del text.readers[blocks]
-        freed = text.held - max(text.readers, default=0)
+        freed = text.held - max(text.readers) if text.readers else text.held
         text.held -= freed
         self.free += freed
         if not keep:
@@ -134,13 +173,14 @@ class BlockPool:
     def _evict(self) -> None:
         while (lacking := self._in_runs - self.free) > 0:
             run = self._runs[0]
-            if lost := min(lacking, run.blocks):
-                run.blocks -= lost
-                run.text.cached -= lost
-                self._in_runs -= lost
+            lost = lacking if lacking < run.blocks else run.blocks
+            run.blocks -= lost
+            self._in_runs -= lost
+            if lost and (text := run.text):
+                text.cached -= lost
                 if not run.blocks:
-                    del run.text.runs[0]
-                if not run.text.cached:
-                    del self._texts[run.text.key]
+                    del text.runs[0]
+                if not text.cached:
+                    del self._texts[text.key]
             if not run.blocks:
                 self._runs.popleft()

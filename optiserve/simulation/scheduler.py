@@ -1,6 +1,7 @@
 """Continuous batching as vLLM does it: decodes first, then prompts in chunks, within a budget."""
 
 import math
+import sys
 from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,7 +16,7 @@ class StepCost(Protocol):
     def __call__(
         self, decodes: float, context: float, chunks: int = 0, prefill: float = 0, seen: float = 0
     ) -> float:
-        """Return the seconds of one step. They should be linear in `context`.
+        """Return the seconds of one step. They should rise linearly with `context` and `seen`.
 
         `decodes` sequences, whose contexts sum to `context`, gain a token each. `chunks` pieces
         of prompts hold `prefill` tokens, and the contexts of those tokens sum to `seen`.
@@ -38,7 +39,10 @@ class SchedulerStats:
 
 
 class Scheduler:
-    """One engine with its own clock. Each sequence that it is given must fit its cache alone."""
+    """One engine with its own clock. Each sequence that it is given must fit its cache alone.
+
+    Its methods run for every step, so they compare where `min` and `max` would be much slower.
+    """
 
     def __init__(self, limits: Limits, cost: StepCost, slowdown: float = 1.0) -> None:
         self.limits = limits
@@ -60,54 +64,71 @@ class Scheduler:
         return len(self.arriving) + len(self.waiting) + len(self.running)
 
     def add(self, sequence: Sequence, time: float) -> None:
-        self.now = max(self.now, time)
+        if time > self.now:
+            self.now = time
         (self.arriving if self.running else self.waiting).append(sequence)
 
     def step(self, until: float) -> list[Sequence]:
-        """Run one step, or many that only decode, and return the sequences that ended.
+        """Run one step, or many with the same batch, and return the sequences that ended.
 
         No step but the first begins after `until`, when something may be added.
         """
+        decoding, pool = self.decoding, self.pool
         preempted = False
-        while (needed := self.decoding.new_blocks(1)) > self.pool.free:
+        while (taken := decoding.next_blocks()) > pool.free:
             self.preempt(next(reversed(self.running)))
             preempted = True
-        self.pool.take(needed)
-        chunks = self.schedule_prompts(admit=not preempted)
-        if chunks:
-            ended = self.run_mixed(chunks)
-        else:
-            ended = self.run_decodes(self.now if preempted or self.arriving else until, needed)
-        self.waiting.extend(self.arriving)
-        self.arriving.clear()
+        pool.free -= taken
+        chunks = self.schedule_prompts(not preempted) if self.prefilling or self.waiting else []
+        steps = self.run(chunks, self.now if preempted or self.arriving else until, taken)
+        ended = decoding.advance(steps)
+        for sequence, tokens in chunks:
+            sequence.computed += steps * tokens
+            if sequence.computed == sequence.length:
+                self.end_prompt(sequence, ended)
+        for sequence in ended:
+            sequence.last_token = self.now
+            del self.running[sequence]
+            pool.release(sequence, sequence.computed)
+        if self.arriving:
+            self.waiting.extend(self.arriving)
+            self.arriving.clear()
         return ended
 
     def schedule_prompts(self, admit: bool) -> list[tuple[Sequence, int]]:
         """Share what the decodes leave of the budget: prompts under way first, then new ones."""
         budget = self.limits.token_budget - self.decoding.size
+        longest = self.limits.longest_chunk
         # A request that is alone holds nobody up, so vLLM gives it the whole budget.
-        longest = self.limits.longest_chunk if len(self.running) + len(self.waiting) > 1 else None
+        if longest and len(self.running) + len(self.waiting) == 1:
+            longest = None
         chunks: list[tuple[Sequence, int]] = []
-        while budget > 0:
-            if len(chunks) == len(self.prefilling) and not (admit and self.admit(budget)):
-                break
-            sequence = self.prefilling[len(chunks)]
-            left = sequence.length - sequence.computed
-            tokens = min(left, budget, longest or left)
+        prefilling, index = self.prefilling, 0
+        while budget > 0 and (
+            index < len(prefilling) or (admit and self.waiting and self.admit(budget))
+        ):
+            sequence = prefilling[index]
+            tokens = sequence.length - sequence.computed
+            if tokens > budget:
+                tokens = budget
+            if longest and tokens > longest:
+                tokens = longest
             chunks.append((sequence, tokens))
             budget -= tokens
+            index += 1
         return chunks
 
     def admit(self, budget: int) -> bool:
-        if not self.waiting or len(self.running) >= self.limits.max_num_seqs:
+        """Start the first sequence that waits, if there is room for it."""
+        limits, sequence = self.limits, self.waiting[0]
+        if len(self.running) >= limits.max_num_seqs:
             return False
-        sequence = self.waiting[0]
-        if not self.limits.chunked_prefill and self.running and sequence.length > budget:
+        if not limits.chunked_prefill and self.running and sequence.length > budget:
             return False
         hit = self.pool.admit(sequence)
         if hit is None:
             return False
-        if self.limits.prefix_caching and not sequence.computed:
+        if limits.prefix_caching and not sequence.computed:
             self.stats.prefix_queries += sequence.length
             self.stats.prefix_hits += hit
         sequence.computed = hit
@@ -127,60 +148,64 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.stats.preemptions += 1
 
-    def run_mixed(self, chunks: list[tuple[Sequence, int]]) -> list[Sequence]:
-        prefill = seen = 0.0
+    def run(self, chunks: list[tuple[Sequence, int]], until: float, taken: int) -> int:
+        """Spend the time and the blocks of a batch for as long as it repeats. Return its steps.
+
+        It changes with an ending, a prompt's last chunk, an arrival or a full cache. The decodes
+        have `taken` the blocks for the first step already.
+        """
+        decoding = self.decoding
+        size, context, count = decoding.size, decoding.context, len(chunks)
+        steps = decoding.steps_to_next_ending() if size else sys.maxsize
+        prefill = squares = before = 0
         for sequence, tokens in chunks:
             prefill += tokens
-            seen += tokens * (sequence.computed + tokens / 2)
-            sequence.computed += tokens
-        decoding = self.decoding
-        self.spend(self.cost(decoding.size, decoding.context, len(chunks), prefill, seen))
-        ended = decoding.advance(1)
-        for sequence, _ in chunks:
-            if sequence.computed < sequence.length:
-                continue
-            self.prefilling.remove(sequence)
-            sequence.generated += 1
-            if sequence.first_token is None:
-                sequence.first_token = self.now
-            if sequence.generated < sequence.output_tokens:
-                decoding.add(sequence)
-            else:
-                ended.append(sequence)
-        return self.finish(ended)
-
-    def run_decodes(self, until: float, taken: int) -> list[Sequence]:
-        """Leap to the next thing that changes the batch: an ending, an arrival or a full cache."""
-        decoding = self.decoding
-        size, context = decoding.size, decoding.context
-        steps = decoding.steps_to_next_ending()
-        # A step's cost is linear in the context, so the middle step's is the mean.
-        seconds = self.cost(size, context + size * (steps - 1) / 2)
+            squares += tokens * tokens
+            before += tokens * sequence.computed
+            if (repeats := (sequence.length - sequence.computed) // tokens) < steps:
+                steps = repeats
+        seen = before + squares / 2
+        if steps == 1 or until <= self.now:
+            self.spend(self.cost(size, context, count, prefill, seen))
+            return 1
+        # `context` grows by `size` a step and `seen` by `squares`: the middle step costs the mean.
+        middle = (steps - 1) / 2
+        seconds = self.cost(size, context + size * middle, count, prefill, seen + squares * middle)
         leap = steps
         if (room := (until - self.now) / (seconds * self.slowdown)) < steps:
-            leap = max(1, math.ceil(room))
+            leap = math.ceil(room)
         while (needed := decoding.new_blocks(leap) - taken) > self.pool.free:
             leap //= 2
         if leap != steps:
-            seconds = self.cost(size, context + size * (leap - 1) / 2)
-        self.pool.take(needed)
+            middle = (leap - 1) / 2
+            context_then, seen_then = context + size * middle, seen + squares * middle
+            seconds = self.cost(size, context_then, count, prefill, seen_then)
+        self.pool.free -= needed
         self.spend(leap * seconds)
-        return self.finish(decoding.advance(leap))
+        return leap
 
-    def finish(self, ended: list[Sequence]) -> list[Sequence]:
-        for sequence in ended:
-            sequence.last_token = self.now
-            del self.running[sequence]
-            self.pool.release(sequence, sequence.computed)
-        return ended
+    def end_prompt(self, sequence: Sequence, ended: list[Sequence]) -> None:
+        """Give a sequence the token that its prompt yields. It then decodes, or joins `ended`."""
+        self.prefilling.remove(sequence)
+        sequence.length += 1
+        if sequence.first_token is None:
+            sequence.first_token = self.now
+        if sequence.length < sequence.prompt_tokens + sequence.output_tokens:
+            self.decoding.add(sequence)
+        else:
+            ended.append(sequence)
 
     def spend(self, seconds: float) -> None:
         seconds *= self.slowdown
         self.now += seconds
-        stats, running, waiting = self.stats, len(self.running), len(self.waiting)
+        stats, running = self.stats, len(self.running)
         stats.busy_seconds += seconds
         stats.running_seconds += running * seconds
-        stats.waiting_seconds += waiting * seconds
-        stats.running_peak = max(stats.running_peak, running)
-        stats.waiting_peak = max(stats.waiting_peak, waiting)
-        stats.blocks_peak = max(stats.blocks_peak, self.pool.capacity - self.pool.free)
+        if running > stats.running_peak:
+            stats.running_peak = running
+        if waiting := len(self.waiting):
+            stats.waiting_seconds += waiting * seconds
+            if waiting > stats.waiting_peak:
+                stats.waiting_peak = waiting
+        if (blocks := self.pool.capacity - self.pool.free) > stats.blocks_peak:
+            stats.blocks_peak = blocks

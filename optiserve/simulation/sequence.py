@@ -15,12 +15,13 @@ class Sequence:
     prompt_tokens: int
     output_tokens: int
     spans: tuple[Span, ...]
+    length: int
+    """The tokens of its prompt and of its reply so far. While it decodes, this is as of `since`."""
 
     sent: float = 0.0
     first_token: float | None = None
     last_token: float | None = None
 
-    generated: int = 0
     computed: int = 0
     """The tokens whose keys and values are cached. While it decodes, this is as of `since`."""
     since: int | None = None
@@ -28,11 +29,13 @@ class Sequence:
 
     @classmethod
     def of(cls, session: Session, turn: int = 0) -> "Sequence":
-        return cls(session, turn, *session.turns[turn][:3])
+        asked = session.turns[turn]
+        prompt = asked.prompt_tokens
+        return cls(session, turn, prompt, asked.output_tokens, asked.spans, prompt)
 
     @property
-    def length(self) -> int:
-        return self.prompt_tokens + self.generated
+    def generated(self) -> int:
+        return self.length - self.prompt_tokens
 
     def texts(self) -> Iterator[tuple[Hashable, int]]:
         """Yield the key of each text that it is made of, and the token at which that ends."""

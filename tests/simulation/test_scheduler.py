@@ -2,7 +2,9 @@
 
 import itertools
 import math
+from dataclasses import astuple, replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -94,14 +96,60 @@ def test_no_request_is_lost_and_blocks_are_never_over_capacity(limits, traffic, 
         assert overlapping <= (streams or len(requests))
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(limits(), TRAFFIC)
-def test_leaping_over_decode_steps_changes_nothing(limits, traffic):
-    def latencies(kind):
-        client = Client([kind(limits, cost)], Frontend(0.002, LONGEST), None)
-        return [x for r in client.run(sessions_of(traffic)) for x in (r.ttft, r.latency)]
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(limits(), TRAFFIC, st.none() | st.integers(1, 8), st.integers(1, 2))
+def test_leaping_over_steps_changes_nothing(limits, traffic, spare_budget, replicas):
+    if spare_budget and limits.chunked_prefill:
+        limits = replace(limits, token_budget=limits.max_num_seqs + spare_budget)
 
-    assert latencies(Scheduler) == pytest.approx(latencies(OneByOne))
+    def figures(kind):
+        # With these speeds no arrival coincides with a step, where rounding would pick the first.
+        schedulers = [kind(limits, cost, math.sqrt(1.1 + index)) for index in range(replicas)]
+        requests = Client(schedulers, Frontend(0.002, LONGEST), None).run(sessions_of(traffic))
+        times = sorted((r.start, round(r.ttft, 8), r.latency) for r in requests)
+        return list(itertools.chain(*times, *(astuple(each.stats) for each in schedulers)))
+
+    assert figures(Scheduler) == pytest.approx(figures(OneByOne))
+
+
+def test_the_equal_chunks_of_a_prompt_are_priced_together():
+    chunks = []
+
+    def counting(decodes, context, count=0, prefill=0, seen=0):
+        chunks.append(prefill)
+        return cost(decodes, context, count, prefill, seen)
+
+    scheduler = Scheduler(Limits(1, 8, LONGEST, 1), counting)
+    Client([scheduler], Frontend(0, LONGEST), None).send([Session(0, (Turn(83, 1),))])
+
+    assert chunks == [8, 3]
+    assert scheduler.now == pytest.approx(11 * 0.01 + 83 * 0.001 + 1e-5 * 83**2 / 2)
+
+
+def test_timings_have_every_request_in_the_order_sent_with_nan_for_what_never_came():
+    scheduler = Scheduler(Limits(4, 64, 999, 1), lambda *work: 1.0)
+    client = Client([scheduler], Frontend(0, LONGEST), None)
+    plan = [(0, 8, 50, "long"), (0, 9, 2, None), (1.5, LONGEST, 1, "refused"), (3.2, 7, 1, "late")]
+
+    client.send([Session(due, (Turn(*tokens),), group) for due, *tokens, group in plan], 4.5)
+
+    timings = client.timings()
+    np.testing.assert_array_equal(timings.sent, [0, 0, 1.5, 3.2])
+    np.testing.assert_array_equal(timings.first_token, [1, 1, np.nan, np.nan])
+    np.testing.assert_array_equal(timings.last_token, [np.nan, 2, np.nan, np.nan])
+    assert timings.prompt_tokens.tolist() == [8, 9, LONGEST, 7]
+    assert timings.output_tokens.tolist() == [50, 2, 1, 1]
+    assert timings.groups == ["long", None, "refused", "late"]
+    assert [r.status for r in client.requests] == ["ok", "cut_off", "error", "cut_off"]
+
+
+def test_timings_leave_out_a_reply_that_ends_after_the_deadline():
+    client = Client([Scheduler(Limits(1, 64, 99, 1), lambda *work: 1.0)], Frontend(0, 99), None)
+
+    client.send([Session(0, (Turn(8, 2),))], deadline=1.5)
+
+    assert client.timings().first_token[0] == 1
+    assert math.isnan(client.timings().last_token[0])
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
