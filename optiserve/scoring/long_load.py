@@ -50,6 +50,8 @@ class Outcome:
     """For each class, which requests are its own."""
     prompt_tokens: float
     output_tokens: float
+    step_tokens: float
+    """The tokens of the step that was running, on average."""
 
     @property
     def latency(self) -> float:
@@ -125,7 +127,7 @@ class LongLoad:
         """The size of the cache that the warm-up of `_drawn` fills."""
 
     def send(self, server: ServerModel, rate: float) -> Outcome:
-        timings = simulate(server, self._at(rate, cache_tokens(server)))
+        timings, step_tokens = simulate(server, self._at(rate, cache_tokens(server)))
         latencies, sent = latencies_of(timings), timings.sent
         length, latency = sent[-1] - sent[0], np.nan_to_num(latencies["e2e"]).mean()
         ramp = np.clip(_RAMP_LATENCIES * latency, *(share * length for share in _RAMP_SHARES))
@@ -139,6 +141,7 @@ class LongLoad:
             {group: np.asarray(names == group) for group in dict.fromkeys(names.tolist())},
             float(timings.prompt_tokens.mean()),
             float(timings.output_tokens.mean()),
+            step_tokens,
         )
 
     def _at(self, rate: float, cache: int) -> Load:

@@ -41,6 +41,9 @@ class Forecast(Protocol):
     def score(self, candidate: Candidate) -> float:
         """Return the expected score, up to a common factor. It is 0 if it would not serve."""
 
+    def step_tokens(self, candidate: Candidate) -> float:
+        """Return the size of its usual step. The model errs alike where this is alike."""
+
     def cost(self, candidate: Candidate) -> float:
         """Return the GPU time of its launch, up to a common factor."""
 

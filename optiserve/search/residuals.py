@@ -1,8 +1,8 @@
 """A Gaussian process of what a forecast misses: the measured log score less the forecast one.
 
 Its kernel is not learnt as that of `gaussian_process.py` is, because more is known here. The
-forecast is off by a few percent, smoothly but for tiles and cliffs, along the settings that it
-follows, and each other setting has an effect of its own.
+forecast errs alike for servers that run steps of a like size, whichever limits bring that about, and
+each setting that it does not follow has an effect of its own.
 """
 
 import itertools
@@ -10,36 +10,36 @@ import itertools
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
-_SMOOTH, _LENGTH = 0.03, 0.3
-"""The deviation of the forecast's smooth error, and the share of a range over which it changes."""
-_ROUGH = 0.012
-"""The deviation of what one value of the trusted settings does not share with its neighbours."""
-_OWN, _OWN_LENGTH = 0.04, 0.5
-"""The same as `_SMOOTH` and `_LENGTH`, for each setting that the forecast is not trusted on."""
+_FOLLOWED, _LENGTH = 0.08, 2.0
+"""The deviation of the forecast's error, and the distance in log step size and log score over which
+it changes. Its kernel is exponential, which allows for tiles and cliffs."""
+_OWN, _OWN_LENGTH = 0.05, 0.5
+"""The deviation of the effect of a setting that the forecast is not trusted on, and the share of its
+range over which that changes."""
 _ALONE = 0.005
 """The deviation of what a point shares with no other."""
 _OFFSET = 1.0
 """The deviation of the forecast's common factor."""
-_SIZES = {1.0: 0.7, 2.5: 0.22, 6.0: 0.08}
+_SIZES = {0.5: 0.2, 1.0: 0.55, 2.0: 0.2, 5.0: 0.05}
 """Either error may be so many times as large, with these chances before any trial."""
 
 
 class Residuals:
-    """The posterior, given trials at coordinates `x`, with their residuals `y` and `variances`.
+    """The posterior, given trials with `Shortlist.features` `x`, residuals `y` and `variances`.
 
+    `ordered` tells of each untrusted setting whether its values have an order.
     `pending` points are running or have no score. They move no mean, but have no more to teach.
     """
 
     def __init__(
         self,
         ordered: np.ndarray,
-        trusted: np.ndarray,
         x: np.ndarray,
         y: np.ndarray,
         variances: np.ndarray,
         pending: np.ndarray,
     ) -> None:
-        self._ordered, self._trusted = ordered, trusted
+        self._ordered = ordered
         self._x, self._variances, self._pending = x, variances, pending
         self._centre = float(y[0])
         self._y = y - self._centre
@@ -72,9 +72,9 @@ class Residuals:
 
     def _kernel(self, sizes: tuple[float, float], a: np.ndarray, b: np.ndarray) -> np.ndarray:
         gaps = np.nan_to_num(a, nan=-1.0)[:, None] - np.nan_to_num(b, nan=-1.0)[None]
-        squares = np.where(self._ordered, gaps**2, gaps != 0)
-        apart = squares[..., self._trusted].sum(axis=-1)
-        followed = _SMOOTH**2 * np.exp(-np.sqrt(apart) / _LENGTH) + _ROUGH**2 * (apart == 0)
-        own = _OWN**2 / 2 * np.exp(-squares[..., ~self._trusted] / _OWN_LENGTH**2).sum(axis=-1)
-        alone = _ALONE**2 * (squares.sum(axis=-1) == 0)
+        apart = np.abs(gaps[..., :2]).sum(axis=-1)
+        squares = np.where(self._ordered, gaps[..., 2:] ** 2, gaps[..., 2:] != 0)
+        followed = _FOLLOWED**2 * np.exp(-apart / _LENGTH)
+        own = _OWN**2 / 2 * np.exp(-squares / _OWN_LENGTH**2).sum(axis=-1)
+        alone = _ALONE**2 * (apart + squares.sum(axis=-1) == 0)
         return np.asarray(_OFFSET**2 + sizes[0] ** 2 * followed + sizes[1] ** 2 * own + alone)

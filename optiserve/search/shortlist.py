@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,8 +17,8 @@ _PAST_THE_PEAK = 0.85
 """A sweep goes no further once the forecast has fallen to this share of its best."""
 _MOST_PASSES = 3
 _CONTENDERS = 0.7
-"""The settings that the forecast is not trusted on are varied at points with this share of the best."""
-_MOST_VARIED, _MOST_CONTENDERS = 48, 24
+"""Settings that the forecast is not trusted on are varied at points with this share of the best."""
+_MOST_VARIED, _MOST_CONTENDERS = 48, 40
 """So many combinations of those settings are listed for each of so many points."""
 
 
@@ -42,11 +42,18 @@ class Shortlist:
         score = self._forecast.score(self._space.candidate(point))
         return math.log(score) if score > 0 else -math.inf
 
+    def features(self, points: Sequence[Point]) -> np.ndarray:
+        """Return a row for each point: its log forecast, the log size of its steps, and then the
+        coordinates of the settings that the forecast is not trusted on."""
+        sizes = [self._forecast.step_tokens(self._space.candidate(point)) for point in points]
+        others = self._space.coordinates(points)[:, ~self.trusted]
+        return np.column_stack([[*map(self.utility, points)], np.log(sizes), others])
+
     def price(self, point: Point) -> float:
         return PRICE_OF_A_CHANGE * len(self._space.changes(point))
 
     def points(self, starts: Iterable[Point], rng: np.random.Generator) -> list[Point]:
-        """Return the points that are expected to serve, and in which each trusted change counts."""
+        """Return the points that are expected to serve, along the sweeps from these starts."""
         swept: dict[Point, None] = {}
         for point in dict.fromkeys(starts):
             for _ in range(_MOST_PASSES):
@@ -55,7 +62,7 @@ class Shortlist:
                 if (best := max([point, *lines], key=self._worth)) == point:
                     break
                 point = best
-        ranked = sorted(filter(self._is_least, swept), key=self._worth, reverse=True)
+        ranked = sorted(swept, key=self._worth, reverse=True)
         ranked = [point for point in ranked if math.isfinite(self.utility(point))]
         bar = self.utility(ranked[0]) + math.log(_CONTENDERS) if ranked else 0.0
         contenders = [point for point in ranked[:_MOST_CONTENDERS] if self.utility(point) >= bar]
@@ -94,13 +101,6 @@ class Shortlist:
                 peak = max(peak, utility)
                 if -math.inf < utility < peak + math.log(_PAST_THE_PEAK):
                     break
-
-    def _is_least(self, point: Point) -> bool:
-        """Return whether no trusted change could go back to the baseline's value unnoticed."""
-        space = self._space
-        columns = [c for c in space.changes(point) if self.trusted[c]] if self._may_unset else []
-        undone = (self.utility(space.moved(point, column, INACTIVE)) for column in columns)
-        return all(abs(self.utility(point) - each) > PRICE_OF_A_CHANGE for each in undone)
 
     def _varied(self, point: Point, rng: np.random.Generator) -> Iterator[Point]:
         """Yield the point under other values of the settings that the forecast may miss."""

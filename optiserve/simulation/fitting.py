@@ -143,7 +143,7 @@ class _Replay:
     def latencies(self, logs: Floats) -> dict[str, Floats]:
         if (key := logs.tobytes()) not in self._simulated:
             server = scaled(self._datasheet, dict(zip(PARTS, np.exp(logs).tolist(), strict=True)))
-            self._simulated[key] = latencies_of(simulate(server, self._observed.load))
+            self._simulated[key] = latencies_of(simulate(server, self._observed.load)[0])
         return self._simulated[key]
 
     def ratios(self, logs: Floats, name: str) -> Floats:

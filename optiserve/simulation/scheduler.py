@@ -36,6 +36,8 @@ class SchedulerStats:
     running_peak: int = 0
     waiting_peak: int = 0
     blocks_peak: int = 0
+    token_seconds: float = 0.0
+    """The tokens of each step, times its seconds."""
 
 
 class Scheduler:
@@ -166,7 +168,7 @@ class Scheduler:
                 steps = repeats
         seen = before + squares / 2
         if steps == 1 or until <= self.now:
-            self.spend(self.cost(size, context, count, prefill, seen))
+            self.spend(self.cost(size, context, count, prefill, seen), size + prefill)
             return 1
         # `context` grows by `size` a step and `seen` by `squares`: the middle step costs the mean.
         middle = (steps - 1) / 2
@@ -181,7 +183,7 @@ class Scheduler:
             context_then, seen_then = context + size * middle, seen + squares * middle
             seconds = self.cost(size, context_then, count, prefill, seen_then)
         self.pool.free -= needed
-        self.spend(leap * seconds)
+        self.spend(leap * seconds, size + prefill)
         return leap
 
     def end_prompt(self, sequence: Sequence, ended: list[Sequence]) -> None:
@@ -195,11 +197,12 @@ class Scheduler:
         else:
             ended.append(sequence)
 
-    def spend(self, seconds: float) -> None:
+    def spend(self, seconds: float, tokens: int) -> None:
         seconds *= self.slowdown
         self.now += seconds
         stats, running = self.stats, len(self.running)
         stats.busy_seconds += seconds
+        stats.token_seconds += tokens * seconds
         stats.running_seconds += running * seconds
         if running > stats.running_peak:
             stats.running_peak = running

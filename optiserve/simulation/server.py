@@ -68,12 +68,17 @@ def cache_tokens(server: ServerModel) -> int:
     return limits.prefix_caching * limits.blocks * limits.block_size * server.step.replicas
 
 
-def simulate(server: ServerModel, load: Load) -> Timings:
-    """Send a load, after its warm-up, to an idle server with a cold cache."""
+def simulate(server: ServerModel, load: Load) -> tuple[Timings, float]:
+    """Send a load, after its warm-up, to an idle server with a cold cache.
+
+    Return its timings, and how many tokens the step that was running held on average.
+    """
     cost = step_cost(server.step)
     replicas = [Scheduler(server.limits, cost) for _ in range(server.step.replicas)]
     frontend = Frontend(server.request_seconds, server.max_model_len)
-    return run_load(replicas, frontend, load)[0].timings()
+    timings = run_load(replicas, frontend, load)[0].timings()
+    busy = sum(replica.stats.busy_seconds for replica in replicas) or 1.0
+    return timings, sum(replica.stats.token_seconds for replica in replicas) / busy
 
 
 def latencies_of(timings: Timings) -> dict[str, Floats]:

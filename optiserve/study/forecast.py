@@ -1,7 +1,9 @@
 """Any candidate's score, from the simulator as it was fitted to the study's first trial."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from optiserve.records.candidate import Candidate
 from optiserve.records.fit import ServerModel
@@ -12,6 +14,11 @@ from optiserve.study.context import Context
 from optiserve.study.planner_predictor import PlannerPredictor
 
 
+class _Simulated(NamedTuple):
+    rate: float
+    step_tokens: float
+
+
 class FittedForecast:
     """The search's `Forecast` for a study whose runs are all scored at their capacity."""
 
@@ -20,9 +27,9 @@ class FittedForecast:
         self._predictor = predictor
         self._anchor: TrialResult | None = None
         self._near: dict[str, Capacity] = {}
-        """For each run, the best capacity so far. Others are sought from there, on one load."""
-        self._rates: dict[tuple[str, ServerModel], float] = {}
-        self._scores: dict[str, float] = {}
+        """For each run, the anchor's capacity. Others are sought from there, on one load."""
+        self._by_server: dict[tuple[str, ServerModel], _Simulated] = {}
+        self._by_candidate: dict[str, list[_Simulated]] = {}
 
     @property
     def is_ready(self) -> bool:
@@ -36,25 +43,30 @@ class FittedForecast:
         return self._predictor.trusted_flags
 
     def score(self, candidate: Candidate) -> float:
-        if candidate.key not in self._scores:
-            self._scores[candidate.key] = self._score(candidate)
-        return self._scores[candidate.key]
+        per_gpu = self._context.config.objectives[0].metric.startswith("goodput_per")
+        rates = [each.rate for each in self._of(candidate)]
+        return _geometric_mean(rates) / (self.cost(candidate) if per_gpu else 1)
+
+    def step_tokens(self, candidate: Candidate) -> float:
+        return _geometric_mean([each.step_tokens for each in self._of(candidate)])
 
     def cost(self, candidate: Candidate) -> float:
         return self._context.config.launch(candidate).gpus
 
-    def _score(self, candidate: Candidate) -> float:
-        config = self._context.config
-        assert self._anchor is not None and self._anchor.server is not None
-        launch = config.launch(candidate)
-        if (server := self._predictor.unlaunched(launch, self._anchor.server)) is None:
-            return 0.0
-        rates = [self._rate(run, server) for run in self._context.traffic]
-        gpus = launch.gpus if config.objectives[0].metric.startswith("goodput_per") else 1
-        return math.pow(math.prod(rates), 1 / len(rates)) / gpus
+    def _of(self, candidate: Candidate) -> list[_Simulated]:
+        if candidate.key not in self._by_candidate:
+            assert self._anchor is not None and self._anchor.server is not None
+            launch = self._context.config.launch(candidate)
+            server = self._predictor.unlaunched(launch, self._anchor.server)
+            self._by_candidate[candidate.key] = [
+                self._simulated(run, server) if server else _Simulated(0.0, 1.0)
+                for run in self._context.traffic
+            ]
+        return self._by_candidate[candidate.key]
 
-    def _rate(self, run: str, server: ServerModel) -> float:
-        if (run, server) not in self._rates:
+    def _simulated(self, run: str, server: ServerModel) -> _Simulated:
+        """It depends on nothing that was asked before, so a resumed search goes the same way."""
+        if (run, server) not in self._by_server:
             assert self._anchor is not None
             estimate, context = self._anchor.estimates[run], self._context
             study = context.config, context.traffic[run]
@@ -63,9 +75,9 @@ class FittedForecast:
                 self._near[run] = capacity_of(*study, estimate.fit, estimate.seed, own, rough=True)
             fit = replace(estimate.fit, server=scaled(server, estimate.fit.factors))
             found = capacity_of(*study, fit, estimate.seed, self._near[run], rough=True)
-            self._rates[run, server] = found.rate
-            if found.rate > (near := self._near[run]).rate:
-                # As many stay in flight, so that the load keeps its size.
-                latency = near.in_flight / found.rate
-                self._near[run] = replace(near, rate=found.rate, latency=latency)
-        return self._rates[run, server]
+            self._by_server[run, server] = _Simulated(found.rate, found.outcome.step_tokens or 1.0)
+        return self._by_server[run, server]
+
+
+def _geometric_mean(values: Sequence[float]) -> float:
+    return math.pow(math.prod(values), 1 / len(values))

@@ -78,8 +78,8 @@ class GuidedAcquisition(Acquisition):
         points = [point for point in listed if point not in taken]
         both = [*points, *map(where, scored)]
         x = space.coordinates(both)
-        expected = np.array([shortlist.utility(point) for point in both])
-        expected += _EARLIER_RUN * self._earlier.at(both, x).priors.sum(axis=1)
+        features = shortlist.features(both)
+        expected = features[:, 0] + _EARLIER_RUN * self._earlier.at(both, x).priors.sum(axis=1)
         working = chance_of_working(
             self._feasibility_models(history, rng), Inputs.without_priors(x)
         )
@@ -88,12 +88,13 @@ class GuidedAcquisition(Acquisition):
             return points, worth - worth.max(initial=-np.inf) + 1, np.ones(new), working
 
         noise = np.array([_LAUNCH_NOISE**2 + seen.error**2 for seen in scored])
-        pending = space.coordinates(list(history.running.values()))
+        running = [p for p in history.running.values() if np.isfinite(shortlist.utility(p))]
+        ordered, pending = space.ordered[~shortlist.trusted], shortlist.features(running)
         missed = utilities - expected[new:]
-        residuals = Residuals(space.ordered, shortlist.trusted, x[new:], missed, noise, pending)
-        worth += residuals.mean(x)
+        residuals = Residuals(ordered, features[new:], missed, noise, pending)
+        worth += residuals.mean(features)
         best = new + int(np.argmax(worth[new:]))
-        deviation = residuals.deviation(x[:new], x[best])
+        deviation = residuals.deviation(features[:new], features[best])
         return points, worth[:new] - worth[best], deviation, working[:new]
 
 
