@@ -65,5 +65,5 @@ def _plan(found: "Preview") -> str:
     steps = ["the baseline"] * config.baseline.enabled
     steps.append(f"{search} (sampler {config.optimization.sampler})")
     if (finalists := config.analysis.finalist_validation) and found.space_size:
-        steps.append(f"{finalists.rounds} round(s) of finalists")
+        steps.append(f"{finalists.rounds_text} round(s) of finalists")
     return ", then ".join(steps)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from optiserve.cluster.local_worker import LocalWorker
@@ -82,7 +82,10 @@ class Replay:
             trials = DEFAULT_TRIALS
         self._config = self._study(table, {"sampler": sampler, "trials": trials, "budget": budget})
 
-    def run(self, seed: int, observer: Observer | None = None) -> Replayed:
+    def run(
+        self, seed: int, observer: Observer | None = None, speed: Callable[[], float] = lambda: 1.0
+    ) -> Replayed:
+        """`speed` is asked at each launch for a factor on its score, to stage a drift."""
         config = self._config.with_value("experiment.seed", seed)
         run, clock = MemoryRun.of(config, seed, describe), VirtualClock()
         study = create_study(config, None, "replay")
@@ -90,7 +93,8 @@ class Replay:
         search = Search(
             config, mirror, screen=self._screen, priors=self._priors, rows=self._candidates
         )
-        worker = LocalWorker(Slot("replay"), partial(ReplayEngine, self._recording))
+        recording = replace(self._recording, speed=speed)
+        worker = LocalWorker(Slot("replay"), partial(ReplayEngine, recording))
         context = Context(config, run, clock, observer or Observer())
         verdict = clock.run(run_loop(context, [worker], search))
         rows = {result.number: self.launch(result).row for result in run.searched}

@@ -44,6 +44,7 @@ _NUMBERS = {
     "optimization.trials": MAX_TRIALS,
     "analysis.finalist_validation.top_k": 100,
     "analysis.finalist_validation.rounds": 100,
+    "analysis.finalist_validation.max_rounds": 100,
     "analysis.finalist_validation.repeats": MAX_REPEATS,
     "execution.retry.max_attempts": 100,
     "execution.max_parallel_trials": MAX_GPUS,

@@ -68,8 +68,9 @@ def _unlike_vllm_optimizer(config: StudyConfig, spec: Generator) -> Iterator[_Re
     if (finalists := config.analysis.finalist_validation) is not None:
         yield (
             "analysis.finalist_validation",
-            f"the best {finalists.top_k} trials and the baseline are rerun in {finalists.rounds} "
-            "rounds, and only those decide. `analysis: {finalist_validation: false}` skips that.",
+            f"the best {finalists.top_k} trials and the baseline are rerun in "
+            f"{finalists.rounds_text} rounds, and only those decide. "
+            "`analysis: {finalist_validation: false}` skips that.",
         )
     yield (
         "benchmark.runs",

@@ -26,6 +26,8 @@ from optiserve.records.errors import Problem
 Sampler: TypeAlias = Literal["auto", "gp", "tpe", "nsga2", "random", "grid", "one_at_a_time"]
 EXHAUSTIVE_SAMPLERS = ("grid", "one_at_a_time")
 """The samplers that run out of points, and so need neither `trials` nor a `budget`."""
+DEFAULT_MAX_ROUNDS = 4
+"""The most rounds of reruns, in a study that names no `rounds`."""
 
 
 def _statistic(value: object) -> str:
@@ -145,9 +147,33 @@ class FinalistValidation(Section):
     """The fresh launches of the baseline and the best trials that decide the verdict."""
 
     top_k: Count = 2
+    drop_trailing: bool = False
+    """Whether to skip a runner-up that the search left far behind. On if no `top_k` is given."""
     rounds: Count = 2
+    max_rounds: Count | None = None
+    """The most rounds, if a close verdict is to get more than `rounds`."""
     repeats: Count = DEFAULT_REPEATS
     """The repeats in each round. Unless it is written, a study uses `benchmark.repeats`."""
+
+    @classmethod
+    def expand(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if "top_k" not in data:
+            data.setdefault("drop_trailing", True)
+        if "rounds" not in data:
+            data.setdefault("max_rounds", DEFAULT_MAX_ROUNDS)
+        return data
+
+    @model_validator(mode="after")
+    def _check_rounds(self) -> Self:
+        if self.max_rounds is not None and self.max_rounds < self.rounds:
+            raise Problem(f"is less than `rounds`, which is {self.rounds}. Raise it.", "max_rounds")
+        return self
+
+    @property
+    def rounds_text(self) -> str:
+        """The number of rounds for a sentence, such as `2` or `2 to 4`."""
+        most = self.max_rounds or self.rounds
+        return f"{self.rounds} to {most}" if most > self.rounds else str(most)
 
 
 class Analysis(Section):

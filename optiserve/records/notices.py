@@ -39,7 +39,9 @@ class StopReason(_Kind):
     CONVERGED = auto()
     NOTHING_LAUNCHABLE = auto()
     NOTHING_NEW = auto()
+    RATE_OUT_OF_REACH = auto()
     REPEATED_FAILURE = auto()
+    REST_TOO_LARGE = auto()
     SPACE_EMPTY = auto()
     SPACE_EXHAUSTED = auto()
     SWEEP_DONE = auto()
@@ -57,6 +59,7 @@ class VerdictNote(_Kind):
     CAPACITY_NOT_RESCORED = auto()
     DRIFT = auto()
     DRIFT_OR_SAMPLE = auto()
+    """Only runs of an earlier release hold this."""
     FILES_LEFT_OUT = auto()
     NO_TIME_FOR_RERUN = auto()
     NO_TIME_FOR_ROUND = auto()

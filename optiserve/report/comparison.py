@@ -7,6 +7,7 @@ from statistics import fmean, geometric_mean
 from optiserve.records.candidate import Settings
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import Repeat, RepeatKind, TrialResult
+from optiserve.scoring.overload import closest_miss
 from optiserve.scoring.verdict import best_of
 from optiserve.store.stored import StoredRun
 
@@ -108,4 +109,4 @@ def _runner_up(stored: StoredRun) -> TrialResult | None:
         pick = max if stored.config.objectives[0].maximize else min
         return pick(finalists, key=lambda f: geometric_mean(r.values[0] for r in scored[f.number]))
     near = [result for result in tuned if result.metrics]
-    return best_of(stored.config, tuned) or min(near, key=lambda r: r.excess, default=None)
+    return best_of(stored.config, tuned) or closest_miss(near)

@@ -28,7 +28,7 @@ from optiserve.report.plotting import (
     escape,
 )
 from optiserve.report.run import Run
-from optiserve.scoring.figures import unit
+from optiserve.scoring.figures import score_unit
 
 Latency: TypeAlias = Literal["ttft", "tpot", "e2e"]
 
@@ -312,7 +312,8 @@ def _limit(run: Run, benchmark: str, latency: str, group: str | None) -> float |
 
 def _objective(run: Run, index: int = 0) -> str:
     objective = run.config.objectives[index]
-    return ", ".join(filter(None, [objective.label, unit(objective)]))
+    unit = score_unit(objective, len(run.config.benchmark.runs))
+    return (" " if unit.startswith("(") else ", ").join(filter(None, [objective.label, unit]))
 
 
 def _label(result: TrialResult) -> str:

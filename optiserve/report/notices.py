@@ -46,7 +46,10 @@ WORDS: dict[NoticeKind, str] = {
     "{refusal}",
     StopReason.NOTHING_NEW: "none of {examined:,} further candidates could be launched: each "
     "repeats a server that was already measured",
+    StopReason.RATE_OUT_OF_REACH: "stopped early: the best of {trials} trials completed about "
+    "{completed:.3g} of the {offered:.3g} req/s offered",
     StopReason.REPEATED_FAILURE: "every launch failed for one reason ({failure})",
+    StopReason.REST_TOO_LARGE: "every candidate that fits a worker's GPUs was tried",
     StopReason.SPACE_EMPTY: "there is nothing to tune",
     StopReason.SPACE_EXHAUSTED: "every candidate in the space was tried",
     StopReason.SWEEP_DONE: "every setting was swept",
@@ -64,9 +67,8 @@ WORDS: dict[NoticeKind, str] = {
     "lower load. Run the study again with the new SLO and the old run as optimization.warm_start.",
     VerdictNote.DRIFT: "Drift: {drifts}. Look for other load on the machine, or measure more "
     "requests a repeat.",
-    VerdictNote.DRIFT_OR_SAMPLE: "Drift: {drifts}. Each round and repeat sends another sample of "
-    "this traffic, which can move a score as much as other load on the machine does. More "
-    "requests a repeat would tell them apart.",
+    VerdictNote.DRIFT_OR_SAMPLE: "Drift: {drifts}. Other load on the machine can cause that, and "
+    "so can another sample of the traffic.",
     VerdictNote.FILES_LEFT_OUT: "{files:#missing or damaged trial file} had to be left out: "
     "{names}.",
     VerdictNote.NO_TIME_FOR_RERUN: "The budget left no time to rerun a finalist. " + _RAISE_BUDGET,

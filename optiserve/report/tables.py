@@ -1,5 +1,6 @@
 """The report's tables, as plain text for the template to escape."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -7,6 +8,7 @@ from statistics import fmean
 from optiserve.config.dimension import is_number
 from optiserve.config.study import StudyConfig
 from optiserve.records.metrics import Metrics
+from optiserve.records.notices import VerdictNote
 from optiserve.records.trial import TrialResult
 from optiserve.report.classes import class_shares
 from optiserve.report.comparison import Arm, Comparison, by_trial, mean
@@ -17,7 +19,7 @@ from optiserve.report.server_load import server_load
 from optiserve.report.wording import count, duration, number, setting
 from optiserve.scoring.classes import Attainment, attainments
 from optiserve.scoring.drift import drift
-from optiserve.scoring.figures import unit
+from optiserve.scoring.figures import score_unit
 from optiserve.store.stored import StoredRun
 
 _FEWEST_FOR_P99 = 299
@@ -111,7 +113,10 @@ def trials_table(stored: StoredRun, comparison: Comparison) -> Table:
     score_is_goodput = config.objectives[0].label == "goodput" and len(runs) == 1
     own = _READINGS[1:] if score_is_goodput else _READINGS
     headers = [Cell("trial", "number"), Cell("state")]
-    headers += [Cell(f"{o.label} {unit(o)}".strip(), "number") for o in config.objectives]
+    headers += [
+        Cell(f"{each.label} {score_unit(each, len(runs))}".strip(), "number")
+        for each in config.objectives
+    ]
     headers += [Cell(name, "setting") for name in tuned]
     for run in runs:
         prefix = f"{run}: " if len(runs) > 1 else ""
@@ -139,7 +144,9 @@ def finalists_table(stored: StoredRun) -> Table | None:
     if not stored.reruns:
         return None
     rounds = sorted({rerun.trial.round or 0 for rerun in stored.reruns})
-    limit = stored.config.analysis.drift_threshold
+    kinds = {notice.kind for notice in stored.state.shown_verdict.notices}
+    drifted = kinds & {VerdictNote.DRIFT, VerdictNote.DRIFT_OR_SAMPLE}
+    limit = stored.config.analysis.drift_threshold if drifted else math.inf
     rows = []
     reruns = by_trial(stored.reruns)
     for first in (result for result in stored.searched if result.number in reruns):
@@ -154,8 +161,8 @@ def finalists_table(stored: StoredRun) -> Table | None:
     return Table(
         [Cell(), *(Cell(name, "number") for name in names)],
         rows,
-        note=f"The last two columns are drift, marked past {limit:.0%}: the rounds' mean against "
-        f"the search, and the most that one launch moved across its repeats.",
+        note="The last two columns are the rounds' mean against the search, and the most that one "
+        "launch moved across its repeats. Large ones are marked if the verdict reports drift.",
     )
 
 

@@ -35,6 +35,13 @@ def unit(objective: Objective) -> str:
     return _GOODPUT_UNITS.get(objective.metric, "")
 
 
+def score_unit(objective: Objective, runs: int) -> str:
+    """Return what follows a trial's score. A mean of several runs' rates is not itself a rate."""
+    if runs == 1 or not (is_goodput(objective) or objective.metric in THROUGHPUTS):
+        return unit(objective)
+    return f"({'geometric ' * is_goodput(objective)}mean of {runs} runs)"
+
+
 def figure(
     wanted: Objective | Constraint,
     level: LoadLevel,

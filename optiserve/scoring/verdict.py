@@ -1,9 +1,8 @@
 """From the finalists' fresh reruns to the study's answer."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 
 from optiserve.config.study import StudyConfig
 from optiserve.records.failure import FailureKind
@@ -12,13 +11,13 @@ from optiserve.records.notices import (
 )
 from optiserve.records.trial import TrialResult
 from optiserve.records.verdict import Verdict
-from optiserve.scoring.drift import drift_in_planned_rounds, find_drift
+from optiserve.scoring.drift import find_drift
 from optiserve.scoring.figures import unit
-from optiserve.scoring.gain import Gain, gains
+from optiserve.scoring.gain import SMALLEST_GAIN, Gain, Sample
+from optiserve.scoring.overload import closest_miss, find_overload
 from optiserve.scoring.quality import check_output, lossy_differences
+from optiserve.scoring.standings import Standings
 
-SMALLEST_GAIN = 0.01
-"""Less than this is not worth a changed deployment, however sure it is."""
 _SERVED_WHOLE = 0.99
 """At this attainment of a fixed rate, there is no goodput left to gain."""
 
@@ -37,29 +36,24 @@ def decide(
 
     Scores of the search only name a trial when there are no reruns, and then prove nothing.
     """
-    lossy = {result.number: lossy_differences(config, result.candidate) for result in searched}
-    reruns = [rerun for rerun in reruns if not rerun.out_of_time]
-    if any(not rerun.trial.is_baseline for rerun in reruns):
-        verdict = _from_reruns(config, searched, reruns, lossy)
+    standings = Standings(config, searched, reruns)
+    if standings.held or standings.objections:
+        verdict = _from_reruns(config, searched, standings)
     else:
         verdict = _from_search(config, searched)
 
-    notices, winner = list(verdict.notices), verdict.winner
-    if winner is not None and (changes := lossy.get(winner)):
-        facts = {"trial": winner, "changes": changes}
-        if check := check_output(_baseline_launches(reruns), _launches(reruns, winner)):
+    notices = list(verdict.notices)
+    winner = next((result for result in searched if result.number == verdict.winner), None)
+    if winner is not None and (changes := lossy_differences(config, winner.candidate)):
+        facts = {"trial": winner.number, "changes": changes}
+        if check := check_output(standings.control, standings.launches(winner.number)):
             notices.append(VerdictNote.OUTPUT_CHECK_PASSED(**facts, evidence=check.evidence))
         elif config.quality.prompts or config.quality.command:
             notices.append(VerdictNote.OUTPUT_CHECK_MISSED(**facts))
         else:
             notices.append(VerdictNote.ACCURACY_UNTESTED(**facts))
-    drifts = find_drift(searched, reruns, config.analysis.drift_threshold)
-    if drifts := drifts or drift_in_planned_rounds(config, searched, reruns):
-        varies = any(
-            run.workload and not run.workload.fixed_lengths for run in config.benchmark.runs
-        )
-        note = VerdictNote.DRIFT_OR_SAMPLE if varies else VerdictNote.DRIFT
-        notices.append(note(drifts="; ".join(drifts)))
+    if drifts := find_drift(config, searched, reruns):
+        notices.append(VerdictNote.DRIFT(drifts="; ".join(drifts)))
     if _baseline_serves_all(config, searched):
         notices.append(VerdictNote.BASELINE_SERVES_ALL())
     if not config.engine.capabilities.measures:
@@ -70,7 +64,7 @@ def decide(
 def _from_search(config: StudyConfig, searched: Sequence[TrialResult]) -> Verdict:
     best = best_of(config, searched)
     if best is None:
-        return Verdict("no_result", None, _why_nothing(searched))
+        return Verdict("no_result", None, _why_nothing(config, searched))
     unrivalled = not any(r.state == "complete" for r in searched if r is not best)
     if best.trial.is_baseline and unrivalled and config.analysis.finalist_validation:
         cause = "no tuned trial held" if len(searched) > 1 else "no tuned trial was run"
@@ -86,30 +80,21 @@ def _from_search(config: StudyConfig, searched: Sequence[TrialResult]) -> Verdic
 
 
 def _from_reruns(
-    config: StudyConfig,
-    searched: Sequence[TrialResult],
-    reruns: Sequence[TrialResult],
-    lossy: Mapping[int, Sequence[str]],
+    config: StudyConfig, searched: Sequence[TrialResult], standings: Standings
 ) -> Verdict:
-    control = _baseline_launches(reruns)
-    numbers = list(dict.fromkeys(r.number for r in reruns if not r.trial.is_baseline))
-    held: dict[int, list[float]] = {}
-    notices = []
-    for number in numbers:
-        launches = _launches(reruns, number)
-        if objection := _objection(launches, control if lossy.get(number) else None):
-            notices.append(VerdictNote.CANNOT_WIN(trial=number, objection=objection))
-        else:
-            held[number] = _scores(launches)
-
+    control = standings.control
+    has_control = bool(Sample.of(control).scores)
+    notices = [
+        VerdictNote.CANNOT_WIN(trial=number, objection=objection)
+        for number, objection in standings.objections.items()
+    ]
     baseline = next((result for result in searched if result.trial.is_baseline), None)
-    if baseline is None or not _scores(control):
-        verdict = _without_control(config, held, baseline, control)
-    elif not held:
+    if baseline is None or not has_control:
+        verdict = _without_control(standings.leader, baseline, control)
+    elif (best := standings.best_gain()) is None:
         summary = "Keep the baseline: no finalist held when it was launched afresh."
         verdict = Verdict("keep_baseline", baseline.number, summary)
     else:
-        best = gains(_scores(control), held, config.objectives[0].maximize, len(numbers))[0]
         verdict = _from_gain(config, best, baseline.number)
         # A baseline on the edge of a limit may be kept, but not one that broke under the load.
         broken = next((r for r in control if r.state == "pruned" and not _missed_limit(r)), None)
@@ -119,7 +104,7 @@ def _from_reruns(
                 f"it held in every round, and the baseline did not in round {broken.trial.round}."
             )
             verdict = Verdict("inconclusive", best.finalist, summary, best.estimate, best.interval)
-    if _scores(control):
+    if has_control:
         left_out = VerdictNote.BASELINE_LEFT_OUT
         notices += [
             left_out(round=r.trial.round, failure=str(r.failure)) for r in control if r.failure
@@ -127,32 +112,12 @@ def _from_reruns(
     return replace(verdict, notices=notices)
 
 
-def _objection(
-    launches: Sequence[TrialResult], control: Sequence[TrialResult] | None
-) -> str | None:
-    """Return why a finalist cannot win, if so. Its output is checked if `control` is given."""
-    for launch in launches:
-        if launch.state == "pruned":
-            return f"in round {launch.trial.round}, {launch.failure}"
-    if not _scores(launches):
-        return f"it could not be measured again ({launches[-1].failure})"
-    check = None if control is None else check_output(control, launches)
-    if check and not check.passed:
-        return f"it failed the output check: {check.evidence}"
-    return None
-
-
 def _without_control(
-    config: StudyConfig,
-    held: Mapping[int, Sequence[float]],
-    baseline: TrialResult | None,
-    control: Sequence[TrialResult],
+    winner: int | None, baseline: TrialResult | None, control: Sequence[TrialResult]
 ) -> Verdict:
-    if not held:
+    if winner is None:
         summary = "No result: nothing held when it was launched afresh. Loosen the load or the SLO."
         return Verdict("no_result", None, summary)
-    pick = max if config.objectives[0].maximize else min
-    winner = pick(held, key=lambda number: fmean(held[number]))
     if baseline is None:
         summary = f"Inconclusive: trial {winner} is the best finalist, with no baseline to beat."
         return Verdict("inconclusive", winner, summary)
@@ -189,20 +154,26 @@ def _from_gain(config: StudyConfig, gain: Gain, baseline: int) -> Verdict:
     if gain.estimate < SMALLEST_GAIN:
         summary = f"Keep the baseline: the best finalist, trial {gain.finalist}, measured {effect}."
         return Verdict("keep_baseline", baseline, summary, gain.estimate, gain.interval)
-    if low > 0:
+    if gain.is_proven:
         summary = f"Trial {gain.finalist} is better than the baseline: {effect}."
         return Verdict("better", gain.finalist, summary, gain.estimate, gain.interval)
-    summary = (
-        f"Inconclusive: trial {gain.finalist} measured {effect}, which noise could explain; "
-        "more analysis.finalist_validation.rounds would tell."
-    )
+    doubt = "noise could explain; more analysis.finalist_validation.rounds would tell"
+    if gain.estimate < gain.least_provable:
+        doubt = "the error of the estimated scores could explain; more rounds would not lessen that"
+    summary = f"Inconclusive: trial {gain.finalist} measured {effect}, which {doubt}."
     return Verdict("inconclusive", gain.finalist, summary, gain.estimate, gain.interval)
 
 
-def _why_nothing(searched: Sequence[TrialResult]) -> str:
-    near = [result for result in searched if result.violations]
-    if near:
-        closest = min(near, key=lambda result: result.excess)
+def _why_nothing(config: StudyConfig, searched: Sequence[TrialResult]) -> str:
+    if overload := find_overload(searched):
+        where = f" in {overload.run}" if len(config.benchmark.runs) > 1 else ""
+        return (
+            f"No result: this carries about {max(overload.completed):.3g} of the "
+            f"{overload.offered:.3g} req/s offered{where} at best ({overload.best.trial}), and "
+            "less inside the SLO. Lower the rate or add GPUs; `load: capacity` finds what one "
+            "server carries inside the SLO."
+        )
+    if closest := closest_miss([result for result in searched if result.violations]):
         return (
             f"No result: nothing met the limits. Closest was {closest.trial} ({closest.failure})."
         )
@@ -234,15 +205,3 @@ def _baseline_serves_all(config: StudyConfig, searched: Sequence[TrialResult]) -
 def _missed_limit(launch: TrialResult) -> bool:
     limits = (FailureKind.MISSED_SLO, FailureKind.BROKE_CONSTRAINT)
     return launch.failure is not None and launch.failure.kind in limits
-
-
-def _launches(reruns: Sequence[TrialResult], number: int) -> list[TrialResult]:
-    return [rerun for rerun in reruns if rerun.number == number]
-
-
-def _baseline_launches(reruns: Sequence[TrialResult]) -> list[TrialResult]:
-    return [rerun for rerun in reruns if rerun.trial.is_baseline]
-
-
-def _scores(launches: Sequence[TrialResult]) -> list[float]:
-    return [launch.values[0] for launch in launches if launch.state == "complete"]

@@ -64,6 +64,12 @@ class Dispatcher:
     def __len__(self) -> int:
         return len(self._active)
 
+    @property
+    def lost_largest(self) -> bool:
+        """Whether a worker was given up that had more GPUs than any that is left."""
+        sizes = {state: len(state.worker.slot.devices) for state in self._all}
+        return max((sizes[state] for state in self._active), default=0) < max(sizes.values())
+
     async def run_alone(self, trial: Trial, field: Sequence[TrialResult] = ()) -> TrialResult:
         """Run one trial with all other workers idle. A `field` of finalists shares a worker."""
         company = [trial.candidate, *(rival.candidate for rival in field)]

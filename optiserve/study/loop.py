@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from optiserve.config.benchmark import BenchmarkRun
@@ -18,7 +19,7 @@ from optiserve.records.run import SearchEnd
 from optiserve.records.trial import Evidence, Trial, TrialResult
 from optiserve.records.verdict import Verdict
 from optiserve.records.worker import Worker
-from optiserve.scoring.drift import drift_in_planned_rounds
+from optiserve.scoring.overload import find_overload
 from optiserve.scoring.verdict import best_of, decide
 from optiserve.search.budget import Budget
 from optiserve.search.racing import EarlyStop
@@ -27,6 +28,7 @@ from optiserve.study.context import Context
 from optiserve.study.dispatcher import Dispatcher, Fits
 from optiserve.study.observer import Standing
 from optiserve.study.repeated_failure import common_failure
+from optiserve.study.reruns import Reruns
 
 T = TypeVar("T")
 
@@ -59,9 +61,7 @@ class _Loop:
         self._run = context.run
         self._dispatcher = dispatcher
         self._search = search
-        self._budget = Budget(
-            context.config, len(dispatcher), lambda: context.run.searched, context.clock.now
-        )
+        self._budget = Budget(context.config, len(dispatcher), context.run, context.clock.now)
         self._search_lock = asyncio.Lock()
         self._stop_reason: Notice | None = None
         self._notes: list[Notice] = []
@@ -80,7 +80,7 @@ class _Loop:
             if self._search_is_open():
                 self._end_search()
         self._note_missing_trials()
-        await self._rerun_interleaved(await self._choose_finalists())
+        await self._rerun_finalists()
         return self._decide()
 
     async def _measure_baseline(self, waiting: list[Trial]) -> None:
@@ -127,13 +127,20 @@ class _Loop:
     def _reason_to_stop(self) -> Notice | None:
         if failure := common_failure(self._run.searched):
             return StopReason.REPEATED_FAILURE(failure=str(failure))
+        overload = find_overload(self._run.searched)
+        if overload and overload.is_hopeless and self._config.benchmark.racing:
+            completed = overload.completed
+            return StopReason.RATE_OUT_OF_REACH(
+                trials=len(completed), completed=max(completed), offered=overload.offered
+            )
         if not self._budget.has_room_for_trial():
             return StopReason.BUDGET_SPENT()
         return None
 
     def _search_is_open(self) -> bool:
         end, limits = self._run.state.search_end, self._config.optimization
-        if end is None:
+        # A later session may have larger workers.
+        if end is None or end.reason.kind is StopReason.REST_TOO_LARGE:
             return True
         return (limits.trials or math.inf) > (end.trials or math.inf) or (
             limits.budget or math.inf
@@ -141,6 +148,8 @@ class _Loop:
 
     def _end_search(self) -> None:
         reason = self._search.stop_reason or self._stop_reason
+        if reason is None and not self._dispatcher.lost_largest:
+            reason = StopReason.REST_TOO_LARGE()
         if reason is None:
             # No end is stored, so that a session with all of its workers goes on searching.
             note = VerdictNote.SEARCH_CUT_SHORT()
@@ -157,79 +166,17 @@ class _Loop:
         tuned = [r for r in self._run.searched if r.launched and r is not baseline]
         spent = end is not None and end.reason.kind is StopReason.BUDGET_SPENT
         if baseline and spent and all(r.out_of_time for r in tuned):
-            budget = self._budget.budget_for([baseline, baseline], trials=1)
-            self._note_shortage(VerdictNote.NO_TIME_FOR_TRIAL, budget)
+            minutes = self._budget.minutes_for([baseline, baseline], trials=1)
+            self._notes.append(VerdictNote.NO_TIME_FOR_TRIAL(minutes=minutes))
 
-    async def _choose_finalists(self) -> list[TrialResult]:
-        """Return the baseline and the best trials, as many as the budget can still rerun."""
-        validation = self._config.analysis.finalist_validation
-        if validation is None:
-            return []
-        begun = {rerun.number for rerun in self._run.reruns}
-        begun |= {trial.number for trial in self._run.missing if trial.round is not None}
-        finalists = (await self._rank_finalists(begun))[: validation.top_k]
-        baseline = self._baseline
-        # A baseline that cannot start will not do so a second time.
-        rerun_baseline = baseline and (baseline.server or baseline.state == "failed")
-        control = [baseline] if baseline and rerun_baseline else []
-        for count in range(len(finalists), 0, -1):
-            field = [*control, *finalists[:count]]
-            if field[-1].number in begun or self._budget.has_room_for(field, validation.rounds):
-                return field
-        if finalists and self._budget.has_room_for(field):
-            return field
-        if finalists:
-            self._note_shortage(VerdictNote.NO_TIME_FOR_RERUN, self._budget.budget_for(field))
-        return []
-
-    async def _rank_finalists(self, begun: set[int]) -> list[TrialResult]:
-        """Rank the tuned trials, best first, with those whose reruns have `begun` at the front.
-
-        The order of the search can change only when a deleted trial is measured again.
-        """
-        tuned = [result for result in self._run.searched if not result.trial.is_baseline]
-        ranked = await self._consult(lambda: self._search.finalists(len(tuned)))
-        unranked = begun - {result.number for result in ranked}
-        ranked += [result for result in tuned if result.number in unranked]
-        return sorted(ranked, key=lambda result: result.number not in begun)
-
-    def _note_shortage(self, note: VerdictNote, budget: float) -> None:
-        self._notes.append(note(minutes=math.ceil(budget / 60)))
-
-    async def _rerun_interleaved(self, field: list[TrialResult]) -> None:
-        validation = self._config.analysis.finalist_validation
-        if validation is None or not field:
+    async def _rerun_finalists(self) -> None:
+        if (validation := self._config.analysis.finalist_validation) is None:
             return
-        for number in range(1, validation.rounds + 1):
-            if not await self._rerun_round(field, number, validation.rounds):
-                return
-        if drift_in_planned_rounds(self._config, field, self._run.reruns):
-            await self._rerun_round(field, validation.rounds + 1, validation.rounds + 1)
-
-    async def _rerun_round(self, field: list[TrialResult], number: int, rounds: int) -> bool:
-        """Return whether the round ran whole. Even ones run backwards, to cancel a drift."""
-        done = {rerun.number for rerun in self._run.reruns if rerun.trial.round == number}
-        # A finalist that was pruned once cannot win, so it is not launched again.
-        out = {
-            r.number for r in self._run.reruns if r.state == "pruned" and not r.trial.is_baseline
-        }
-        if all(one.number in out for one in field if not one.trial.is_baseline):
-            return False
-        order = [one for one in field if one.number not in done | out][:: 1 if number % 2 else -1]
-        if not done and not self._budget.has_room_for(order):
-            self._notes.append(VerdictNote.NO_TIME_FOR_ROUND(round=number))
-            return False
-        for position, one in enumerate(order):
-            left = order[position:] + field * (rounds - number)
-            seconds = self._budget.reruns_left(left)
-            finished = len(self._run.reruns)
-            self._announce("finalists", finished, finished + len(left), seconds)
-            rerun = replace(one.trial, round=number)
-            in_time = self._budget.has_room_to_start(one)
-            if not in_time or (await self._dispatcher.run_alone(rerun, field)).out_of_time:
-                self._notes.append(VerdictNote.ROUND_CUT_SHORT(round=number))
-                return False
-        return True
+        ranked = await self._consult(lambda: self._search.finalists(len(self._run.searched)))
+        announce = partial(self._announce, "finalists")
+        reruns = Reruns(self._context, validation, self._dispatcher, self._budget, announce)
+        if note := await reruns.run(ranked):
+            self._notes.append(note)
 
     def _decide(self) -> Verdict:
         searched = self._run.searched

@@ -81,14 +81,27 @@ def make_latest(layout: Layout, notify: Notify) -> None:
 
 
 def resumed_study(config: StudyConfig, stored: StoredRun, notify: Notify) -> StudyConfig:
-    """Return the study as this run goes on with it: with the run's own seed and search space."""
+    """Return the study as this run goes on with it: with the run's own seed, space and rounds."""
     check_quality_prompts(config, stored)
     if config.experiment.seed not in (None, stored.state.seed):
         where, asked = config.where("experiment.seed"), config.experiment.seed
         notify(StudyNotice.SEED_KEPT(where=where, kept=stored.state.seed, asked=asked))
     # The planner may propose otherwise today, and these results belong to the old space.
     config = config.with_tune(stored.config.tune) if config.auto_tune else config
-    return config.with_value("experiment.seed", stored.state.seed)
+    return _with_own_rounds(config, stored.config).with_value("experiment.seed", stored.state.seed)
+
+
+def _with_own_rounds(config: StudyConfig, stored: StudyConfig) -> StudyConfig:
+    """Keep a run's fixed rounds and finalists, where the study file leaves them to the default."""
+    key = "analysis.finalist_validation"
+    now, before = config.analysis.finalist_validation, stored.analysis.finalist_validation
+    if now is None or before is None:
+        return config
+    if now.max_rounds and not before.max_rounds and f"{key}.max_rounds" not in config.origin.lines:
+        now = now.with_value("rounds", before.rounds).with_value("max_rounds", None)
+    if not before.drop_trailing and f"{key}.drop_trailing" not in config.origin.lines:
+        now = now.with_value("drop_trailing", False)
+    return config.with_value(key, now)
 
 
 def matches(layout: Layout, identity: Mapping[str, str], notify: Notify, named: bool) -> bool:

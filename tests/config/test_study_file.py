@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from optiserve.config.dimension import Dimension
+from optiserve.config.dump import dump_config, load_stored
 from optiserve.config.gpu_fit import gpu_counts
 from optiserve.config.identity import study_identity
 from optiserve.load.registry import benchmark_timeout
@@ -39,6 +40,30 @@ def test_repeats_and_finalists_follow_each_other(written, repeats, least):
     config = study(benchmark=written)
     assert (config.benchmark.repeats, config.benchmark.min_repeats) == (repeats, least)
     assert config.analysis.finalist_validation.repeats == repeats
+
+
+@pytest.mark.parametrize(
+    ("written", "rounds", "drops"),
+    [
+        ({}, (2, 4), True),
+        ({"rounds": 2}, (2, None), True),
+        ({"top_k": 2}, (2, 4), False),
+        ({"rounds": 3, "max_rounds": 6}, (3, 6), True),
+    ],
+)
+def test_named_rounds_and_finalists_are_fixed_and_stay_so_when_stored(
+    tmp_path, written, rounds, drops
+):
+    config = study(analysis={"finalist_validation": written})
+    (tmp_path / "study.yaml").write_text(dump_config(config))
+    for each in (config, load_stored(tmp_path / "study.yaml")):
+        reruns = each.analysis.finalist_validation
+        assert ((reruns.rounds, reruns.max_rounds), reruns.drop_trailing) == (rounds, drops)
+
+
+def test_max_rounds_is_at_least_rounds(tmp_path):
+    text = "analysis: {finalist_validation: {rounds: 3, max_rounds: 2}}"
+    assert "less than `rounds`, which is 3" in refusal(tmp_path, text)
 
 
 def test_fault_20_a_decimal_range_is_exact_and_inclusive():

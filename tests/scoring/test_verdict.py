@@ -10,8 +10,7 @@ from optiserve.records.failure import Failure, FailureKind
 from optiserve.records.measurement import Completion, Evaluation
 from optiserve.records.trial import Trial
 from optiserve.report.notices import describe
-from optiserve.scoring.drift import drift, find_drift
-from optiserve.scoring.gain import dunnett_critical, gains
+from optiserve.scoring.gain import Sample, dunnett_critical, gains
 from optiserve.scoring.verdict import decide
 from tests.scoring.samples import config_with, launch
 
@@ -38,9 +37,11 @@ def verdict_of(rounds, searched=None, config=CONFIG, lossy=None):
 
 def test_one_comparison_needs_students_t_and_two_need_dunnetts():
     assert dunnett_critical(1, 3) == pytest.approx(stats.t.ppf(0.975, 3), rel=0.005)
+    assert dunnett_critical(1, 4, 0.0125) == pytest.approx(stats.t.isf(0.00625, 4), rel=0.005)
     samples = np.random.default_rng(0).normal(size=(3, 2))
     low, high = stats.dunnett(*samples[1:], control=samples[0], rng=0).confidence_interval()
-    ours = gains(np.exp(samples[0]), {1: np.exp(samples[1]), 2: np.exp(samples[2])}, True, 2)
+    baseline, first, second = map(Sample, np.exp(samples))
+    ours = gains(baseline, {1: first, 2: second}, True, 2)
     interval = next(gain.interval for gain in ours if gain.finalist == 1)
     assert np.log1p(interval) == pytest.approx([low[0], high[0]], rel=0.02)
 
@@ -101,34 +102,6 @@ def test_if_nothing_attains_the_closest_trial_is_named():
     assert verdict.outcome == "no_result"
     assert "trial 1" in verdict.summary
     assert "slo.ttft" in verdict.summary
-
-
-def test_drift_is_strictly_past_the_threshold():
-    assert drift([100, 100, 106, 106]) > 0.05
-    assert not drift([100, 100, 105, 105]) > 0.05
-    assert drift([100, 120, 110]) == drift([100, 150]) == 0
-
-
-def test_each_kind_of_drift_is_reported():
-    searched = [launch(0, 10.0), launch(1, 20.0, scores=[18.0, 20.0, 22.0])]
-    reruns = [launch(0, 10.0, 1), launch(0, 8.0, 2), launch(1, 15.0, 1)]
-    assert find_drift(searched, reruns, 0.05) == [
-        "the baseline moved -20.0% from its first launch to its last",
-        "trial 1 moved +22.2% across its repeats",
-        "trial 1 moved -25.0% from the search to its reruns",
-    ]
-
-
-def test_the_drift_that_earned_a_round_is_reported_even_if_that_round_undid_it():
-    verdict = verdict_of({0: [10.0, 9.3, 10.0], 1: [10.0, 10.0, 10.0]})
-    assert "the baseline moved -7.0%" in " ".join(verdict.worded(describe).notes)
-
-
-def test_drift_is_not_put_down_to_the_machine_alone_where_the_traffic_varies():
-    rounds = {0: [10.0, 9.0], 1: [10.0, 10.0]}
-    varied = config_with(workload={"prompt_tokens": {"median": 20, "p95": 90}})
-    assert "another sample" in str(verdict_of(rounds, config=varied).worded(describe).notes)
-    assert "another sample" not in str(verdict_of(rounds).worded(describe).notes)
 
 
 def says(likely, probability):

@@ -10,6 +10,7 @@ from tests.scoring.samples import level
 from tests.study.scripted import LAUNCH_SECONDS, Script
 
 NO_RERUNS = {"finalist_validation": False}
+BOTH_TWICE = {"finalist_validation": {"top_k": 2, "rounds": 2}}
 TWO = {"a": "0", "b": "1"}
 
 
@@ -30,7 +31,7 @@ def overlap(one, other):
 
 
 def test_baseline_first_and_alone_then_finalists_interleaved_on_one_worker():
-    script = Script(by_seats, workers=TWO)
+    script = Script(by_seats, workers=TWO, analysis=BOTH_TWICE)
     verdict = script.play()
     baseline, *trials = script.launches[:4]
     reruns = [launch for launch in script.launches[4:] if launch.seeds]
@@ -48,13 +49,14 @@ def test_baseline_first_and_alone_then_finalists_interleaved_on_one_worker():
     ("apart", "eager", "unmeasured"), [(True, False, [2]), (True, True, []), (False, False, [])]
 )
 def test_a_finalist_from_another_node_first_warms_the_compile_cache(apart, eager, unmeasured):
-    script = Script(by_seats, workers=TWO, apart=apart, server={"enforce-eager": eager})
+    server = {"enforce-eager": eager}
+    script = Script(by_seats, workers=TWO, apart=apart, server=server, analysis=BOTH_TWICE)
     script.play()
     assert [seats(launch) for launch in script.launches if not launch.seeds] == unmeasured
 
 
 def test_repeat_k_has_one_seed_in_every_trial_and_each_round_fresh_ones():
-    script = Script(by_seats)
+    script = Script(by_seats, analysis=BOTH_TWICE)
     script.play()
     seeds = [tuple(launch.seeds) for launch in script.launches]
     stages = [set(seeds[:4]), set(seeds[4:7]), set(seeds[7:])]
@@ -90,7 +92,7 @@ def test_drift_is_reported_and_earns_one_more_round():
     script = Script(lambda launch: by_seats(launch) - int(launch.began / 50))
     verdict = script.play()
     assert max(rerun.trial.round for rerun in script.run.reruns) == 3
-    assert any("the baseline moved -" in note for note in verdict.worded(describe).notes)
+    assert any("Drift: scores moved -" in note for note in verdict.worded(describe).notes)
 
 
 def test_a_broken_machine_is_retried_without_blame():
@@ -213,7 +215,8 @@ def test_warm_ups_are_not_scored():
 @pytest.mark.parametrize(("budget", "finalists"), [(3000, 2), (1000, 1), (500, 0)])
 def test_a_budget_holds_with_time_kept_for_the_finalists(budget, finalists):
     optimization = {"sampler": "random", "budget": budget}
-    script = Script(by_seats, tune=tune(*range(1, 99)), optimization=optimization)
+    space = tune(*range(1, 99))
+    script = Script(by_seats, tune=space, optimization=optimization, analysis=BOTH_TWICE)
     verdict = script.play()
     assert 0.7 * budget < script.clock.now() <= budget
     assert len({rerun.number for rerun in script.run.reruns} - {0}) == finalists

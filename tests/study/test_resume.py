@@ -48,6 +48,13 @@ def test_the_same_command_goes_on_from_where_it_died(study, launch):
     assert optuna_states(study) == ["COMPLETE"] * 4
 
 
+def test_a_run_with_fixed_rounds_keeps_them_under_a_study_that_names_none(tmp_path):
+    fixed = {"finalist_validation": {"top_k": 2, "rounds": 3}}
+    halted(simulated_study(tmp_path, analysis=fixed), 3)
+    run = run_here(simulated_study(tmp_path, analysis={"finalist_validation": True}))
+    assert len(run.reruns) == 9
+
+
 def test_new_leaves_an_unfinished_run_alone_and_a_finished_run_is_not_reopened(study):
     halted(study, 2)
     folders = {latest(study).resolve()}

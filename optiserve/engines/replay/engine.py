@@ -26,6 +26,8 @@ class Recording:
     """A candidate's true score; None if it crashes."""
     noise: float
     """The relative standard deviation of a repeat. A launch adds half as much to its repeats."""
+    speed: Callable[[], float] = lambda: 1.0
+    """The machine's speed at a launch, as a factor on its score."""
 
 
 class ReplayEngine:
@@ -47,7 +49,7 @@ class ReplayEngine:
             raise StepFailed(FailureKind.CRASHED, "its row has no score", LAUNCH_SECONDS)
         # Repeat k has one seed in all trials, so noise drawn from it would cancel between them.
         self._random = random.Random(f"{seed} {launch.candidate.key}")
-        self._level = score * self._jitter(self._recording.noise / 2)
+        self._level = score * self._recording.speed() * self._jitter(self._recording.noise / 2)
         return ServerFacts(LAUNCH_SECONDS)
 
     def measure(self, run: BenchmarkRun, seed: int, give_up: Backlog | None = None) -> Measurement:

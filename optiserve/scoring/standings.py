@@ -1,0 +1,89 @@
+"""Where the finalists stand after some reruns: which can still win, and by how much."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from optiserve.config.study import StudyConfig
+from optiserve.records.trial import TrialResult
+from optiserve.scoring.gain import ERROR_RATE, Gain, Sample, gains
+from optiserve.scoring.quality import check_output, lossy_differences
+
+FEWEST_ROUNDS = 2
+"""One round shows no scatter between launches, and so gives no interval."""
+_FIRST_LOOK_SHARE = 0.5
+"""The share of the error rate that the first look gets, since most studies end there."""
+
+
+class Standings:
+    """The reruns by candidate. Those that the budget cut are left out."""
+
+    def __init__(
+        self, config: StudyConfig, searched: Sequence[TrialResult], reruns: Sequence[TrialResult]
+    ) -> None:
+        self._config = config
+        self._reruns = [rerun for rerun in reruns if not rerun.out_of_time]
+        self.control = [rerun for rerun in self._reruns if rerun.trial.is_baseline]
+        """The baseline's reruns."""
+        self.held: dict[int, Sample] = {}
+        """The finalists that can win, by trial number."""
+        self.objections: dict[int, str] = {}
+        """Why each of the others cannot."""
+        candidates = {result.number: result.candidate for result in searched}
+        for number in dict.fromkeys(r.number for r in self._reruns if not r.trial.is_baseline):
+            launches = self.launches(number)
+            lossy = number in candidates and lossy_differences(config, candidates[number])
+            if objection := _objection(launches, self.control if lossy else None):
+                self.objections[number] = objection
+            else:
+                self.held[number] = Sample.of(launches)
+
+    def launches(self, number: int) -> list[TrialResult]:
+        """Return one trial's reruns."""
+        return [rerun for rerun in self._reruns if rerun.number == number]
+
+    @property
+    def leader(self) -> int | None:
+        """The finalist with the best mean score, among those that can win."""
+        pick = max if self._config.objectives[0].maximize else min
+        return pick(self.held, key=lambda number: fmean(self.held[number].scores), default=None)
+
+    def best_gain(self) -> Gain | None:
+        """Return the largest gain, or None if the baseline or every finalist has no score."""
+        baseline = Sample.of(self.control)
+        if not baseline.scores or not self.held:
+            return None
+        tried = len(self.held) + len(self.objections)
+        rate = error_rate(self._config, max(rerun.trial.round or 0 for rerun in self._reruns))
+        return gains(baseline, self.held, self._config.objectives[0].maximize, tried, rate)[0]
+
+
+def error_rate(config: StudyConfig, rounds: int) -> float:
+    """Return how often the interval that is computed after so many rounds may miss the true gain.
+
+    A study that may stop after any of several rounds has as many chances to be misled. The rates
+    of those looks add up to `ERROR_RATE`, so the interval holds at whichever of them it stops.
+    """
+    validation = config.analysis.finalist_validation
+    if validation is None or validation.max_rounds is None:
+        return ERROR_RATE
+    first = max(validation.rounds, FEWEST_ROUNDS)
+    later_looks = validation.max_rounds - first
+    if later_looks < 1:
+        return ERROR_RATE
+    share = _FIRST_LOOK_SHARE if rounds <= first else (1 - _FIRST_LOOK_SHARE) / later_looks
+    return share * ERROR_RATE
+
+
+def _objection(
+    launches: Sequence[TrialResult], control: Sequence[TrialResult] | None
+) -> str | None:
+    """Return why a finalist cannot win, if so. Its output is checked if `control` is given."""
+    for launch in launches:
+        if launch.state == "pruned":
+            return f"in round {launch.trial.round}, {launch.failure}"
+    if not Sample.of(launches).scores:
+        return f"it could not be measured again ({launches[-1].failure})"
+    check = None if control is None else check_output(control, launches)
+    if check and not check.passed:
+        return f"it failed the output check: {check.evidence}"
+    return None
