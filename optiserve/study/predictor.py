@@ -17,7 +17,7 @@ from optiserve.simulation.server import server_model
 _STAND_IN_MODEL, _STAND_IN_CARD = "Qwen/Qwen3-8B", "L40S"
 """Where the model or the card is unknown, a fit starts from the step time of these."""
 _ENDLESS = 10**9
-"""The tokens of a cache or a context whose size nobody knows."""
+"""The tokens of a cache whose size nobody knows."""
 
 
 def stand_in_planner(hardware: Hardware, version: str | None = None) -> Planner:
@@ -32,8 +32,8 @@ def model_of(planner: Planner, launch: Launch, facts: ServerFacts) -> ServerMode
     args = planner.args(launch.settings, launch.env)
     args.block_size = facts.block_size or args.block_size
     step = StepTime(planner.shape, planner.hardware.card or CARDS[_STAND_IN_CARD], args)
-    sizes = facts.kv_cache_tokens or _ENDLESS, facts.max_model_len or _ENDLESS
-    server = server_model(step, launch.settings, *sizes)
+    cache = facts.kv_cache_tokens or _ENDLESS
+    server = server_model(step, launch.settings, cache, facts.max_model_len or cache)
     if facts.prefix_caching is None:
         return server
     return replace(server, limits=replace(server.limits, prefix_caching=facts.prefix_caching))

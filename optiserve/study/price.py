@@ -77,7 +77,8 @@ def estimate_price(
     reruns = 0.0
     if finalists and trials:
         field = min(finalists.top_k, trials) + config.baseline.enabled
-        reruns = finalists.rounds * field if finalists.rounds else _RERUNS
+        reruns = finalists.rounds * field
+        reruns = min(reruns + 1, _RERUNS) if finalists.max_rounds else reruns
     raced = max(1.0, _RACED_SHARE * benchmark.repeats) if benchmark.racing else benchmark.repeats
     alone = config.baseline.enabled * launch(benchmark.repeats) + capacity_loads
     alone += reruns * launch(finalists.repeats) if finalists else 0.0
