@@ -39,7 +39,9 @@ def predict(run: "pd.Series[float]", rows: pd.DataFrame) -> None:
     }
     hardware = Hardware(find_card(_CARDS[name.partition("/")[0]]))
     planner = Planner(read_model(str(run["model"]), simulated=True), hardware, str(run["vllm"]))
-    cache = run["kv_tokens"] if pd.notna(run["kv_tokens"]) else planner.fit(settings).kv_cache_tokens
+    cache = (
+        run["kv_tokens"] if pd.notna(run["kv_tokens"]) else planner.fit(settings).kv_cache_tokens
+    )
     facts = ServerFacts(0.0, kv_cache_tokens=int(cache or 0))
     server = model_of(planner, Launch(BASELINE, settings, {}, 1), facts)
 
@@ -59,7 +61,9 @@ def predict(run: "pd.Series[float]", rows: pd.DataFrame) -> None:
             np.abs(each[key] / whole.latencies[key] - 1)[~is_known] for each in (datasheet, fitted)
         )
         median = float(np.nanmedian(errors))
-        low, high = bootstrap((errors,), np.nanmedian, method="percentile", rng=0).confidence_interval
+        low, high = bootstrap(
+            (errors,), np.nanmedian, method="percentile", rng=0
+        ).confidence_interval
         print(
             f"  {key.upper()}: median error {median:.1%} ({low:.1%} to {high:.1%}), from the "
             f"datasheet alone {np.nanmedian(before):.1%}  "

@@ -239,10 +239,21 @@ class CapacityEstimator:
             return 0.0, readings[-1].error
         usable = [each for each in readings if each.capacity.rate]
         logs = np.log([each.capacity.rate for each in usable])
-        weights = np.array([each.error**-2 for each in usable])
+        variances = np.array([each.error**2 for each in usable])
+        wander = _variance_between(logs, variances)
+        weights = 1 / (variances + wander)
         mean = float(np.average(logs, weights=weights))
         if math.exp(mean) >= ceiling:
             floor = floor or _RETREAT * ceiling
             return math.sqrt(floor * ceiling), math.log(ceiling / floor) / 2
-        scatter = math.sqrt(np.average((logs - mean) ** 2, weights=weights))
-        return math.exp(mean), max(math.hypot(weights.sum() ** -0.5, scatter), LEAST_ERROR)
+        return math.exp(mean), max(math.sqrt(1 / weights.sum() + wander), LEAST_ERROR)
+
+
+def _variance_between(values: np.ndarray, variances: np.ndarray) -> float:
+    """Return the scatter that their own variances do not explain, after DerSimonian and Laird."""
+    if len(values) < 2:
+        return 0.0
+    weights = 1 / variances
+    squares = weights @ (values - np.average(values, weights=weights)) ** 2
+    excess = (squares - len(values) + 1) / (weights.sum() - weights @ weights / weights.sum())
+    return max(float(excess), 0.0)

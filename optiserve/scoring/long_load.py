@@ -12,7 +12,7 @@ from optiserve.config.workload import Pacing
 from optiserve.records.fit import ServerModel, SimulatedLoad
 from optiserve.records.traffic import Load, Session
 from optiserve.scoring.figures import LATENCY_NAMES, statistic_of
-from optiserve.simulation.server import Floats, cache_tokens, latencies_of, simulate
+from optiserve.simulation.server import Floats, Usage, cache_tokens, latencies_of, simulate
 from optiserve.traffic.typical import in_typical_order
 from optiserve.traffic.workload import Traffic
 
@@ -50,8 +50,7 @@ class Outcome:
     """For each class, which requests are its own."""
     prompt_tokens: float
     output_tokens: float
-    step_tokens: float
-    """The tokens of the step that was running, on average."""
+    usage: Usage
 
     @property
     def latency(self) -> float:
@@ -127,7 +126,7 @@ class LongLoad:
         """The size of the cache that the warm-up of `_drawn` fills."""
 
     def send(self, server: ServerModel, rate: float) -> Outcome:
-        timings, step_tokens = simulate(server, self._at(rate, cache_tokens(server)))
+        timings, usage = simulate(server, self._at(rate, cache_tokens(server)))
         latencies, sent = latencies_of(timings), timings.sent
         length, latency = sent[-1] - sent[0], np.nan_to_num(latencies["e2e"]).mean()
         ramp = np.clip(_RAMP_LATENCIES * latency, *(share * length for share in _RAMP_SHARES))
@@ -141,7 +140,7 @@ class LongLoad:
             {group: np.asarray(names == group) for group in dict.fromkeys(names.tolist())},
             float(timings.prompt_tokens.mean()),
             float(timings.output_tokens.mean()),
-            step_tokens,
+            usage,
         )
 
     def _at(self, rate: float, cache: int) -> Load:

@@ -1,6 +1,7 @@
 """A configuration as the simulator takes it, and how its requests fare under one load."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +42,16 @@ MODELLED = frozenset(
 """The flags that the simulated speed follows."""
 
 
+class Usage(NamedTuple):
+    """How much of a server one load used."""
+
+    step_tokens: float
+    """The tokens of the step that was running, on average."""
+    running_peak: int
+    blocks_peak: int
+    """Both peaks are those of the fullest replica."""
+
+
 def server_model(step: StepTime, settings: Settings, kv_tokens: int, context: int) -> ServerModel:
     """Return the server that has these settings, and so many tokens of cache for each replica."""
     args = step.args
@@ -68,17 +79,18 @@ def cache_tokens(server: ServerModel) -> int:
     return limits.prefix_caching * limits.blocks * limits.block_size * server.step.replicas
 
 
-def simulate(server: ServerModel, load: Load) -> tuple[Timings, float]:
-    """Send a load, after its warm-up, to an idle server with a cold cache.
-
-    Return its timings, and how many tokens the step that was running held on average.
-    """
+def simulate(server: ServerModel, load: Load) -> tuple[Timings, Usage]:
+    """Send a load, after its warm-up, to an idle server with a cold cache."""
     cost = step_cost(server.step)
     replicas = [Scheduler(server.limits, cost) for _ in range(server.step.replicas)]
     frontend = Frontend(server.request_seconds, server.max_model_len)
     timings = run_load(replicas, frontend, load)[0].timings()
-    busy = sum(replica.stats.busy_seconds for replica in replicas) or 1.0
-    return timings, sum(replica.stats.token_seconds for replica in replicas) / busy
+    stats = [replica.stats for replica in replicas]
+    return timings, Usage(
+        sum(each.token_seconds for each in stats) / (sum(each.busy_seconds for each in stats) or 1),
+        max(each.running_peak for each in stats),
+        max(each.blocks_peak for each in stats),
+    )
 
 
 def latencies_of(timings: Timings) -> dict[str, Floats]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from optiserve.records.candidate import Candidate
-from optiserve.records.fit import ServerModel
+from optiserve.records.fit import Limits, ServerModel
 from optiserve.records.trial import TrialResult
 from optiserve.scoring.reading import Capacity, Expectation, capacity_of
 from optiserve.simulation.fitting import scaled
@@ -19,6 +19,16 @@ class _Simulated(NamedTuple):
     step_tokens: float
 
 
+class _Needed(NamedTuple):
+    """The most that some simulated loads held at once, with room for one more request."""
+
+    running: int
+    blocks: int
+
+    def fit(self, limits: Limits) -> bool:
+        return self.running < limits.max_num_seqs and self.blocks < limits.blocks
+
+
 class FittedForecast:
     """The search's `Forecast` for a study whose runs are all scored at their capacity."""
 
@@ -28,7 +38,10 @@ class FittedForecast:
         self._anchor: TrialResult | None = None
         self._near: dict[str, Capacity] = {}
         """For each run, the anchor's capacity. Others are sought from there, on one load."""
-        self._by_server: dict[tuple[str, ServerModel], _Simulated] = {}
+        self._by_server: dict[
+            tuple[str, ServerModel], list[tuple[Limits, _Needed, _Simulated]]
+        ] = {}
+        """By run and by the server without its batch limit and cache, which seldom matter."""
         self._by_candidate: dict[str, list[_Simulated]] = {}
 
     @property
@@ -66,17 +79,30 @@ class FittedForecast:
 
     def _simulated(self, run: str, server: ServerModel) -> _Simulated:
         """It depends on nothing that was asked before, so a resumed search goes the same way."""
-        if (run, server) not in self._by_server:
-            assert self._anchor is not None
-            estimate, context = self._anchor.estimates[run], self._context
-            study = context.config, context.traffic[run]
-            if run not in self._near:
-                own = Expectation.of(estimate)
-                self._near[run] = capacity_of(*study, estimate.fit, estimate.seed, own, rough=True)
-            fit = replace(estimate.fit, server=scaled(server, estimate.fit.factors))
-            found = capacity_of(*study, fit, estimate.seed, self._near[run], rough=True)
-            self._by_server[run, server] = _Simulated(found.rate, found.outcome.step_tokens or 1.0)
-        return self._by_server[run, server]
+        assert self._anchor is not None
+        estimate, traffic = self._anchor.estimates[run], self._context.traffic[run]
+        limits, study = server.limits, (self._context.config, traffic)
+        # Where prompts share nothing, a cache that never fills has no other effect.
+        blocks = limits.blocks if traffic.profile.prefix_reuse else 0
+        unlimited = run, replace(server, limits=replace(limits, max_num_seqs=0, blocks=blocks))
+        alike = self._by_server.setdefault(unlimited, [])
+        for other, needed, found in alike:
+            if other == limits or (needed.fit(other) and needed.fit(limits)):
+                return found
+        if run not in self._near:
+            own = Expectation.of(estimate)
+            self._near[run] = capacity_of(*study, estimate.fit, estimate.seed, own, rough=True)
+        fit = replace(estimate.fit, server=scaled(server, estimate.fit.factors))
+        capacity = capacity_of(*study, fit, estimate.seed, self._near[run], rough=True)
+        usages = [each.usage for each in capacity.curve.outcomes.values()]
+        needed = _Needed(
+            max(each.running_peak for each in usages),
+            max(each.blocks_peak for each in usages)
+            + (traffic.profile.longest or 0) // limits.block_size,
+        )
+        found = _Simulated(capacity.rate, capacity.outcome.usage.step_tokens or 1.0)
+        alike.append((limits, needed, found))
+        return found
 
 
 def _geometric_mean(values: Sequence[float]) -> float:

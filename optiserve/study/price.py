@@ -35,11 +35,11 @@ _ASSUMED_CARD = "H100"
 _CANDIDATES_TRIED = 16
 _LOADS = 1.15
 """The loads of a launch that may stop once its capacity is sharp. The first launch takes one more."""
-_GUIDED_TRIALS, _TRIALS_FOR_A_SETTING = 2.0, 1.0
+_GUIDED_TRIALS, _TRIALS_FOR_A_SETTING = 1.7, 1.0
 """A guided search takes so many trials, and so many more for each setting that is not simulated."""
 _RACED_SHARE = 0.6
 """Racing leaves a trial about this share of its repeats."""
-_RERUNS = 5.5
+_RERUNS = 4.5
 """The launches of reruns that end when the verdict is clear."""
 _UNKNOWN_LEVEL_SECONDS = 60.0
 """The length of a load generator's own level, if its options do not say."""

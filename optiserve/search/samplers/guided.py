@@ -19,7 +19,7 @@ from optiserve.search.space import Point, Space
 
 _LAUNCH_NOISE = 0.015
 """The relative scatter of a capacity between launches, beside the error of its estimate."""
-_UNLIKELY = 0.15
+_UNLIKELY = 0.05
 """The search ends when no candidate has this chance of gaining `optimization.least_gain`."""
 _EARLIER_RUN = 0.015
 """The utility that is expected for each standard deviation of an earlier run's scores."""
