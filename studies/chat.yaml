@@ -21,8 +21,7 @@ slo:
 tune: auto
 
 optimization:
-  trials: 30
-  budget: 8h                  # whichever comes first; finalist reruns are inside the budget
+  budget: 1h                  # finalist reruns are inside it, and the study may well end sooner
 
 hardware:
   price_per_gpu_hour: 2.50    # put in your own, for the cost of a million tokens in the report

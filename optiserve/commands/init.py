@@ -8,7 +8,7 @@ from typing import Any
 
 from optiserve.commands.traffic import as_written, counts, describe
 from optiserve.config.commented import commented_study
-from optiserve.config.defaults import AUTO_TRIALS
+from optiserve.config.defaults import AUTO_TRIALS, DEFAULT_LEAST_GAIN
 from optiserve.config.document import read_document
 from optiserve.config.draft import existing
 from optiserve.config.limits import MAX_TOKENS
@@ -35,7 +35,8 @@ _COMMENTS = {
     "workload.load": "Or {concurrency: N}, {rate: R}, or capacity: the most that meets the slo.",
     "slo": "The limits that 95% of requests must meet. These are a guess too.",
     "tune": "What the search may change. `auto` leaves that to the planner, where the study runs.",
-    "optimization.trials": "Launches to spend. `budget: 2h` limits the time instead.",
+    "optimization.trials": "The most launches to spend. `budget: 2h` limits the time instead.",
+    "optimization.least_gain": "The search ends sooner, once nothing is likely to gain this.",
 }
 _ON_CPU = (
     Suggestion("dtype", "float32", "few CPUs compute bfloat16 natively; remove it if yours does"),
@@ -210,9 +211,11 @@ def _plan(
             comments[f"tune.{name}"] = entry.pop("reason", "")
             data["tune"][name] = entry
         comments["tune"] = "What the search may change. Remove what you would not deploy."
-        data.setdefault("optimization", {}).setdefault(
-            "trials", _CPU_TRIALS if on_cpu else AUTO_TRIALS
-        )
+        search = data.setdefault("optimization", {})
+        if "trials" not in search:
+            search["trials"] = _CPU_TRIALS if on_cpu else AUTO_TRIALS
+            if parse_config(data).is_guided:
+                search["least_gain"] = f"{DEFAULT_LEAST_GAIN:.0%}"
     return f" Planned for {hardware}" + (f" under vLLM {version}." if version else ".")
 
 

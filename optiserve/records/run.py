@@ -54,10 +54,7 @@ class RunState:
     traffic: dict[str, Profile] = field(default_factory=dict)
     """The traffic of each run that has a workload, by the run's name."""
     load_seconds: float | None = None
-    """How short the budget keeps a load of a capacity search.
-
-    It stays when the budget is raised: longer loads score closer to the capacity, and would win.
-    """
+    """How short the budget keeps a load at a capacity. It stays when the budget is raised."""
     search_end: SearchEnd | None = None
     verdict: Verdict | None = None
     error: str | None = None

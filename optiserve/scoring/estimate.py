@@ -17,7 +17,7 @@ _CURVE: Sequence[float] = (0.2, 0.5, 0.7, 0.85, 1.1)
 
 
 def figures_at(config: StudyConfig, traffic: Traffic, rate: float, at: Outcome) -> dict[str, float]:
-    """Return one server's figures at a capacity. Its goodput is what the SLO's attainment assures."""
+    """Return one server's figures at a capacity. Its goodput is what the attainment assures."""
     assert config.slo is not None
     shares = traffic.workload.shares.items() or [(None, 1.0)]
     attained = sum(share * config.slo.of(name).attainment for name, share in shares)

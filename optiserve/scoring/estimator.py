@@ -41,15 +41,15 @@ MOST_PROBES = 5
 _NEAR = 0.12
 """A load is scored if it lies within this log distance of the capacity, or within the error."""
 _CAUTION = 0.9
-"""The first load lies at this share of the datasheet's capacity, as an overload takes long to end."""
+"""The first load has this share of the datasheet's capacity, as an overload is slow to end."""
 _OPENING = Probe(4.0, 12)
 """The first load where nothing is known of the machine's speed."""
 _LIGHT_REQUESTS, _LIGHT_IN_FLIGHT = 8, 0.4
 """The load that checks whether an idle server misses the SLO, and how many it keeps in flight."""
 _RETREAT, _MOST_ERRING = 0.4, 3
-"""After a load that teaches nothing or meets errors, the rate falls to this share, so many times."""
+"""After a load with errors or with no records, the rate falls to this share, so many times."""
 _CLEARLY_OVER = 1.2
-"""A load that missed, at so many times the capacity that it gave, bounds the capacity from above."""
+"""A load that missed, at so many times the capacity that it gave, is an upper bound."""
 POOR_FIT = 0.04
 """A relative error above this earns a warning."""
 

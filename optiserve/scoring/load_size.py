@@ -9,7 +9,7 @@ from optiserve.config.workload import Workload
 from optiserve.records.measurement import Backlog
 
 _LATENCIES, _HURRIED_LATENCIES = 5, 3.5
-"""A load lasts so many request latencies, so that the server fills. Under a budget it may be less."""
+"""A load lasts so many request latencies, so that the server fills, or fewer under a budget."""
 _SECONDS, _MOST_REQUESTS = 40, 1500
 """It lasts so many seconds at least, unless that takes more than so many requests."""
 _REQUESTS, _MOST_SECONDS = 80, 120

@@ -27,7 +27,7 @@ def steady(level: LoadLevel) -> LoadLevel:
 
 
 def _usual_latency(requests: list[Request]) -> float | None:
-    """Return the median latency that the requests would have had with replies of the mean length."""
+    """Return the median latency that the requests would have with replies of the mean length."""
     succeeded = [request for request in requests if request.status == "ok"]
     if not succeeded:
         return None

@@ -1,8 +1,8 @@
 """A Gaussian process of what a forecast misses: the measured log score less the forecast one.
 
 Its kernel is not learnt as that of `gaussian_process.py` is, because more is known here. The
-forecast errs alike for servers that run steps of a like size, whichever limits bring that about, and
-each setting that it does not follow has an effect of its own.
+forecast errs alike for servers that run steps of a like size, whichever limits bring that about,
+and each setting that it does not follow has an effect of its own.
 """
 
 import itertools
@@ -14,8 +14,8 @@ _FOLLOWED, _LENGTH = 0.08, 2.0
 """The deviation of the forecast's error, and the distance in log step size and log score over which
 it changes. Its kernel is exponential, which allows for tiles and cliffs."""
 _OWN, _OWN_LENGTH = 0.05, 0.5
-"""The deviation of the effect of a setting that the forecast is not trusted on, and the share of its
-range over which that changes."""
+"""The deviation of the effect of a setting that the forecast is not trusted on, and the share of
+its range over which that changes."""
 _ALONE = 0.005
 """The deviation of what a point shares with no other."""
 _OFFSET = 1.0

@@ -34,7 +34,7 @@ from optiserve.traffic.workload import Traffic
 _ASSUMED_CARD = "H100"
 _CANDIDATES_TRIED = 16
 _LOADS = 1.15
-"""The loads of a launch that may stop once its capacity is sharp. The first launch takes one more."""
+"""The loads of a launch that may stop once its capacity is sharp. The first takes one more."""
 _GUIDED_TRIALS, _TRIALS_FOR_A_SETTING = 1.7, 1.0
 """A guided search takes so many trials, and so many more for each setting that is not simulated."""
 _RACED_SHARE = 0.6
