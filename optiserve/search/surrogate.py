@@ -78,8 +78,7 @@ class ScoreModel:
     def expected_improvement(self, inputs: Inputs, best: np.ndarray) -> np.ndarray:
         """Return the expected improvement, in utility, on each kernel's own `best`."""
         mean, deviation = self.predict(inputs)
-        z = (mean - best[:, None]) / deviation
-        gain = deviation * (z * ndtr(z) + np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi))
+        gain = expected_excess(mean - best[:, None], deviation)
         return np.asarray(np.maximum(gain, 1e-12).mean(axis=0) * self._scale)
 
     def _centre_prior(self, inputs: Inputs) -> np.ndarray:
@@ -106,6 +105,12 @@ class FeasibilityModel:
     def chance(self, x: np.ndarray) -> np.ndarray:
         mean, deviation = self._posterior.predict(Inputs.without_priors(x))
         return np.asarray(ndtr((mean + _UNTRIED_MARGIN) / deviation).mean(axis=0))
+
+
+def expected_excess(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """Return the expectation of a normal variable's positive part."""
+    z = mean / deviation
+    return np.asarray(deviation * (z * ndtr(z) + np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi)))
 
 
 def score_variances(observations: Sequence[Observation]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The `auto` sampler where a fitted simulator scores the space, and trials teach what it misses."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
@@ -16,6 +17,7 @@ from optiserve.search.residuals import Residuals
 from optiserve.search.samplers.default import DefaultSampler
 from optiserve.search.shortlist import Shortlist
 from optiserve.search.space import Point, Space
+from optiserve.search.surrogate import expected_excess
 
 _LAUNCH_NOISE = 0.015
 """The relative scatter of a capacity between launches, beside the error of its estimate."""
@@ -25,8 +27,24 @@ _EARLIER_RUN = 0.015
 """The utility that is expected for each standard deviation of an earlier run's scores."""
 
 
+class _Outlook(NamedTuple):
+    """What is expected of the untried points that the forecast has listed."""
+
+    points: list[Point]
+    lead: np.ndarray
+    """The utility by which each is expected to beat the best trial, net of their changes' price."""
+    deviation: np.ndarray
+    working: np.ndarray
+    """The chance that each works at all."""
+    is_followed: np.ndarray
+    """Whether each changes only settings that the forecast is trusted on."""
+
+    def chance(self, gain: float) -> np.ndarray:
+        return np.asarray(ndtr((self.lead - gain) / self.deviation) * self.working)
+
+
 class GuidedAcquisition(Acquisition):
-    """Ranks the forecast's shortlist by expected improvement. Until it is ready, any point."""
+    """Ranks the forecast's shortlist by expected improvement, and without one as its base does."""
 
     def __init__(self, space: Space, priors: Sequence[Prior], forecast: Forecast) -> None:
         super().__init__(space, priors)
@@ -36,66 +54,59 @@ class GuidedAcquisition(Acquisition):
     def best_chance(self, history: History, gain: float) -> float:
         """Return the highest chance that any untried point has of gaining so much."""
         outlook = self._outlook(history)
-        if outlook is None:
-            return 1.0
-        _, lead, deviation, working = outlook
-        return float((ndtr((lead - gain) / deviation) * working).max(initial=0.0))
+        return 1.0 if outlook is None else float(outlook.chance(gain).max(initial=0.0))
 
     def _rank(self, history: History, rng: np.random.Generator) -> tuple[list[Point], float]:
-        if (outlook := self._outlook(history)) is None:
+        outlook = self._outlook(history)
+        if outlook is None or not outlook.points:
             return super()._rank(history, rng)
-        points, lead, deviation, working = outlook
-        if not points:
-            return super()._rank(history, rng)
-        z = lead / deviation
-        merit = deviation * (z * ndtr(z) + np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi)) * working
-        cost = np.array([self._forecast.cost(self._space.candidate(each)) for each in points])
-        return [points[row] for row in np.lexsort((-lead, -merit / cost))], float(merit.max())
+        merit = expected_excess(outlook.lead, outlook.deviation) * outlook.working
+        cost = np.array([self._forecast.cost(self._space.candidate(p)) for p in outlook.points])
+        # The forecast's own favourite goes first, so that other settings' effects are told from it.
+        is_first = not history.running and not any(seen.point for seen in history.observations)
+        favoured = is_first & outlook.is_followed & (outlook.chance(0.0) >= 2 * _UNLIKELY)
+        order = np.lexsort((-outlook.lead, -merit / cost, ~favoured))
+        return [outlook.points[row] for row in order], float(merit.max())
 
-    def _outlook(
-        self, history: History
-    ) -> tuple[list[Point], np.ndarray, np.ndarray, np.ndarray] | None:
-        """Return the untried points, and for each its expected lead over the best trial, the
-        deviation of that and its chance of working. Return None if the forecast cannot help."""
+    def _outlook(self, history: History) -> _Outlook | None:
+        """Return None until the forecast is fitted, or if it expects nothing to serve."""
         if not self._forecast.is_ready:
             return None
         space, rng = self._space, np.random.default_rng(0)
         unset = (INACTIVE,) * len(space.axes)
-        may_unset = any(seen.point is None and not seen.crashed for seen in history.observations)
+        tried = [seen for seen in history.observations if seen.launched and not seen.crashed]
+        may_unset = any(seen.point is None for seen in tried)
         shortlist = Shortlist(space, self._forecast, may_unset=may_unset)
 
         def where(seen: Observation) -> Point:
             return seen.point or unset
 
-        tried = [seen for seen in history.observations if seen.launched and not seen.crashed]
         scored = [s for s in tried if s.feasible and np.isfinite(shortlist.utility(where(s)))]
         utilities = history.utilities(scored)[:, 0]
         leaders = [scored[int(np.argmax(utilities))]] if scored else []
-        listed = shortlist.points(map(where, [*tried[:1], *leaders]), rng)
-        if not listed:
+        if not (listed := shortlist.points(map(where, [*tried[:1], *leaders]), rng)):
             return None
-        taken = history.taken | ({unset} if may_unset else set())
-        points = [point for point in listed if point not in taken]
-        both = [*points, *map(where, scored)]
-        x = space.coordinates(both)
-        features = shortlist.features(both)
+        points = [point for point in listed if point not in history.taken and point != unset]
+        both, new = [*points, *map(where, scored)], len(points)
+        x, features = space.coordinates(both), shortlist.features(both)
         expected = features[:, 0] + _EARLIER_RUN * self._earlier.at(both, x).priors.sum(axis=1)
-        working = chance_of_working(
-            self._feasibility_models(history, rng), Inputs.without_priors(x)
-        )
-        worth, new = expected - [shortlist.price(point) for point in both], len(points)
+        worth = expected - [shortlist.price(point) for point in both]
+        risks = self._feasibility_models(history, rng)
+        working = chance_of_working(risks, Inputs.without_priors(x))[:new]
+        is_followed = np.array([shortlist.trusted[[*space.changes(p)]].all() for p in points], bool)
         if not scored:
-            return points, worth - worth.max(initial=-np.inf) + 1, np.ones(new), working
+            # With no trial to beat, whatever is expected to serve is a gain.
+            lead = worth - worth.min(initial=np.inf)
+            return _Outlook(points, lead, np.ones(new), working, is_followed)
 
         noise = np.array([_LAUNCH_NOISE**2 + seen.error**2 for seen in scored])
         running = [p for p in history.running.values() if np.isfinite(shortlist.utility(p))]
         ordered, pending = space.ordered[~shortlist.trusted], shortlist.features(running)
-        missed = utilities - expected[new:]
-        residuals = Residuals(ordered, features[new:], missed, noise, pending)
+        residuals = Residuals(ordered, features[new:], utilities - expected[new:], noise, pending)
         worth += residuals.mean(features)
         best = new + int(np.argmax(worth[new:]))
         deviation = residuals.deviation(features[:new], features[best])
-        return points, worth[:new] - worth[best], deviation, working[:new]
+        return _Outlook(points, worth[:new] - worth[best], deviation, working, is_followed)
 
 
 class GuidedSampler(DefaultSampler):
