@@ -185,9 +185,13 @@ class Benchmark(Section):
         return self
 
     @property
+    def capacity_runs(self) -> list[str]:
+        """The names of the runs that have `load: capacity`."""
+        return [run.name for run in self.runs if run.workload and run.workload.capacity]
+
+    @property
     def searches_load(self) -> bool:
-        """Whether some run has `load: capacity`."""
-        return any(run.workload and run.workload.capacity for run in self.runs)
+        return bool(self.capacity_runs)
 
 
 def _check_options(run: BenchmarkRun, generators: Generators, *place: str | int) -> None:

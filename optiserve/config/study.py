@@ -170,13 +170,12 @@ class StudyConfig(Section):
     @property
     def is_guided(self) -> bool:
         """Whether the fitted simulator can tell the sampler what each candidate will score."""
-        runs = self.benchmark.runs
         return (
             self.optimization.sampler == "auto"
             and self.scores_capacity
             and len(self.objectives) == 1
             and self.objectives[0].maximize
-            and all(run.workload and run.workload.capacity for run in runs)
+            and len(self.benchmark.capacity_runs) == len(self.benchmark.runs)
         )
 
     @property

@@ -96,7 +96,7 @@ class LaunchRecord:
     capacity: dict[str, float] = field(default_factory=dict)
     """For each run whose load was searched, the rate found in requests a second."""
     estimates: dict[str, CapacityEstimate] = field(default_factory=dict)
-    """For each such run, the fitted simulator and what was read from it."""
+    """For each such run, and any that a fixed rate overloaded, the fitted simulator's figures."""
     server: ServerFacts | None = None
     predicted_kv_tokens: int | None = None
     completions: list[Completion] = field(default_factory=list)

@@ -27,6 +27,8 @@ class Overload:
     completed: list[float]
     """What each trial that was measured completed of it, in their order, in the SLO or not."""
     best: TrialResult
+    capacity: float | None
+    """The most that any of them is estimated to carry inside the SLO, if the loads were fitted."""
 
     @property
     def is_hopeless(self) -> bool:
@@ -42,10 +44,12 @@ def find_overload(searched: Sequence[TrialResult]) -> Overload | None:
         return None
     for run in measured[0].metrics:
         levels = [_lightest(result, run) for result in measured]
-        if all(level and _is_overloaded(level) for level in levels):
+        if all(level and is_overloaded(level) for level in levels):
             completed = [level.metrics.requests_per_second for level in levels if level]
             offered = min(level.rate for level in levels if level and level.rate)
-            return Overload(run, offered, completed, measured[completed.index(max(completed))])
+            best = measured[completed.index(max(completed))]
+            estimated = (r.estimates[run].rate for r in measured if run in r.estimates)
+            return Overload(run, offered, completed, best, max(estimated, default=None))
     return None
 
 
@@ -68,7 +72,8 @@ def _lightest(result: TrialResult, run: str) -> LevelResult | None:
     return min(levels, key=lambda x: (x.rate or 0.0, -x.metrics.requests_per_second), default=None)
 
 
-def _is_overloaded(level: LevelResult) -> bool:
+def is_overloaded(level: LevelResult) -> bool:
+    """Return whether a paced load was far more than the server could complete."""
     metrics = level.metrics
     if not level.rate or metrics.ttft is None:
         return False

@@ -161,7 +161,7 @@ class Scorecard:
         self._at_capacity = {
             run: _AtCapacity(estimate, gpus)
             for run, estimate in estimates.items()
-            if estimate.rate and config.scores_capacity
+            if estimate.rate and config.scores_capacity and run in config.benchmark.capacity_runs
         }
         by_run: dict[str, list[list[tuple[LevelResult, LoadLevel]]]] = {}
         for load, repeat in loads:

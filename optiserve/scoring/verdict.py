@@ -167,6 +167,13 @@ def _from_gain(config: StudyConfig, gain: Gain, baseline: int) -> Verdict:
 def _why_nothing(config: StudyConfig, searched: Sequence[TrialResult]) -> str:
     if overload := find_overload(searched):
         where = f" in {overload.run}" if len(config.benchmark.runs) > 1 else ""
+        if overload.capacity:
+            return (
+                f"No result: this carries about {overload.capacity:.3g} of the "
+                f"{overload.offered:.3g} req/s offered{where} inside the SLO, by the fitted "
+                f"simulator, and completed {max(overload.completed):.3g} at best "
+                f"({overload.best.trial}). Lower the rate or add GPUs."
+            )
         return (
             f"No result: this carries about {max(overload.completed):.3g} of the "
             f"{overload.offered:.3g} req/s offered{where} at best ({overload.best.trial}), and "

@@ -18,9 +18,12 @@ from optiserve.records.notices import (
     Notice,
 )
 from optiserve.records.request import LoadLevel
+from optiserve.records.traffic import Load
 from optiserve.records.trial import Evidence, Repeat, RepeatKind, SentLoad, Trial
 from optiserve.records.worker import Worker
 from optiserve.scoring.estimator import CapacityEstimator
+from optiserve.scoring.load_size import Probe
+from optiserve.scoring.overload import is_overloaded
 from optiserve.scoring.policy import check_failures
 from optiserve.scoring.quality import lossy_differences
 from optiserve.scoring.refusals import diagnose
@@ -61,9 +64,6 @@ class TrialRunner:
         self._slot = worker.slot
         self._race = race
         self._runs = paced_runs(self._config, context.traffic)
-        self._searched_runs = [
-            run.name for run in self._runs.values() if run.workload and run.workload.capacity
-        ]
         self._estimators: dict[str, CapacityEstimator] = {}
         self._estimates: dict[str, CapacityEstimate] = {}
         self._restarts = dict.fromkeys(self._runs, 0)
@@ -86,7 +86,7 @@ class TrialRunner:
             self._server = await self._step(self._worker.launch(self._launch, seed))
             self._warnings += self._server.warnings
             for name in list(self._runs):
-                if name in self._searched_runs:
+                if name in self._config.benchmark.capacity_runs:
                     await self._begin_capacity(name, self._server)
                 for _ in range(self._config.benchmark.warmup_repeats):
                     await self._repeat(name, "warmup")
@@ -104,11 +104,12 @@ class TrialRunner:
         self, card: str | None, neighbours: int, attempts: int, started: float
     ) -> Evidence:
         """Return all that `run` saw, with the circumstances that only the caller knows."""
+        found = (item for item in self._estimates.items() if item[0] in self._estimators)
         return Evidence(
             self._trial,
             self._failure,
             loads=[load for load, _ in self._loads],
-            capacity={name: each.rate for name, each in self._estimates.items() if each.rate},
+            capacity={name: each.rate for name, each in found if each.rate},
             estimates=self._estimates,
             server=self._server,
             predicted_kv_tokens=self._context.predictor.kv_tokens(self._launch),
@@ -128,10 +129,7 @@ class TrialRunner:
         """Get ready to score a run at its capacity, or for a latency at the study's common load."""
         context, config = self._context, self._config
         if config.scores_capacity or common_rate(context, name) is None:
-            start = start_of(context, self._trial, name, server)
-            seed, hurry = context.seed("simulation", self._stage), context.run.state.load_seconds
-            estimator = CapacityEstimator(config, context.traffic[name], start, seed, hurry)
-            self._estimators[name] = estimator
+            estimator = self._estimators[name] = self._new_estimator(name, server)
             if config.scores_capacity:
                 if config.benchmark.warmup_repeats:
                     probe = await context.clock.compute(estimator.next)
@@ -140,6 +138,11 @@ class TrialRunner:
             await self._close_in(name, estimator)
         rate = common_rate(context, name, self._estimates.get(name))
         self._runs[name] = self._runs[name].with_value("workload.load", Pacing(rate=rate))
+
+    def _new_estimator(self, name: str, server: ServerFacts) -> CapacityEstimator:
+        context, start = self._context, start_of(self._context, self._trial, name, server)
+        seed, hurry = context.seed("simulation", self._stage), context.run.state.load_seconds
+        return CapacityEstimator(self._config, context.traffic[name], start, seed, hurry)
 
     async def _close_in(self, name: str, estimator: CapacityEstimator) -> None:
         """Send loads where the fitted simulator points, until one lies near the capacity."""
@@ -215,9 +218,28 @@ class TrialRunner:
             self._evaluation = await wait(self._worker.evaluate())
 
     async def _repeat(self, name: str, kind: RepeatKind) -> None:
-        _, seed, measurement = await self._measure(self._runs[name], kind)
+        run, seed, measurement = await self._measure(self._runs[name], kind)
         self._add(name, kind, seed, measurement)
         self._apply_failure_policy(measurement.levels)
+        if (
+            run.drawn
+            and name not in self._estimates
+            and is_overloaded(self._loads[-1][1].levels[0])
+        ):
+            await self._fit_overload(name, run.drawn, measurement)
+
+    async def _fit_overload(self, name: str, load: Load, measurement: Measurement) -> None:
+        """Estimate what the server could carry of a fixed rate that is far out of its reach."""
+        if self._config.slo and self._server and load.rate:
+            estimator, compute = (
+                self._new_estimator(name, self._server),
+                self._context.clock.compute,
+            )
+            await compute(
+                partial(estimator.tell, Probe(load.rate, load.requests), load, measurement)
+            )
+            if estimate := estimator.estimate():
+                self._estimates[name] = estimate
 
     def _apply_failure_policy(self, levels: Sequence[LoadLevel]) -> None:
         """End the trial if too many requests failed, and the study if they would in any trial."""
@@ -265,7 +287,7 @@ class TrialRunner:
             if is_last:
                 raise StepFailed(FailureKind.CLIENT_DELAYED, found.delayed)
             self._restarts[load.name] += 1
-        if load.name in self._searched_runs:
+        if load.name in self._config.benchmark.capacity_runs:
             found = replace(found, levels=[steady(level) for level in found.levels])
         return drawn, seed, found
 

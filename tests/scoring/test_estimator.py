@@ -153,6 +153,7 @@ def test_a_plain_queue_has_the_capacity_that_theory_gives():
     assert found.rate == pytest.approx(10 * one_seat_capacity(5), rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_bottleneck_that_the_simulator_lacks_is_found_by_more_loads_and_a_wide_interval():
     """Eight seats carry 20 requests a second, where the settings promise a thousand seats."""
     bench = Bench({"prompt_tokens": 64, "output_tokens": 11}, {"ttft": "1s"})

@@ -1,5 +1,7 @@
 """Whole simulated studies that are scored at a capacity."""
 
+import re
+
 import pytest
 
 from optiserve.commands.validate import preview
@@ -148,3 +150,14 @@ def test_a_constraint_is_part_of_the_capacity(tmp_path, most, failure):
             assert "even on an idle server" in result.failure.message
         else:
             assert -0.1 < result.violations["end_to_end_latency_ms.p99"] <= 0
+
+
+def test_a_rate_far_out_of_reach_still_shows_the_capacity(guided, tmp_path):
+    study = capacity_study(tmp_path, tune={"max-num-seqs": [512]}, analysis=NO_RERUNS)
+    study["workload"] |= {"requests": 400, "load": {"rate": 60}}
+
+    run = run_here(study)
+
+    carried = float(re.search(r"carries about ([\d.]+) of the 60", run.state.verdict.summary)[1])
+    assert carried == pytest.approx(guided[1].baseline.capacity["workload"], rel=0.15)
+    assert not run.baseline.capacity
