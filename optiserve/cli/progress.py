@@ -17,6 +17,7 @@ from optiserve.config.study import StudyConfig
 from optiserve.records.events import Event, Progress
 from optiserve.records.price import Price
 from optiserve.records.trial import Repeat, Trial, TrialResult
+from optiserve.report.estimates import source_word
 from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
 from optiserve.report.wording import duration, listing, price_text
@@ -93,7 +94,8 @@ class PlainProgress(Observer):
         run = run_suffix(self._config, repeat.run, " of ")
         for level in repeat.levels:
             metrics = level.metrics
-            figures = [f"{metrics.succeeded} requests", f"{metrics.requests_per_second:.3g} req/s"]
+            served = f"{source_word(self._config)} {metrics.requests_per_second:.3g} req/s"
+            figures = [f"{metrics.succeeded} requests", served]
             if level.rate:
                 figures.insert(0, f"offered {level.rate:.3g} req/s")
             if self._config.slo and metrics.classes:
@@ -102,7 +104,8 @@ class PlainProgress(Observer):
                 figures.append(f"{listing(shares) or 'none'} inside the SLO")
             elif self._config.slo:
                 figures.append(f"{metrics.attainment:.0%} inside the SLO")
-            if repeat.holds is not None:
+            # A scored load lies at the capacity, where it holds or not by chance.
+            if repeat.holds is not None and repeat.kind == "probe":
                 figures.append("holds" if repeat.holds else "does not hold")
             line = f"[{worker}] {trial}, {name} {repeat.index + 1}{run}: {', '.join(figures)}"
             self._print(line, self._detail, "dim")

@@ -33,8 +33,11 @@ def report(
     ] = None,
 ) -> None:
     """Rebuild report.html, or rescore the stored requests into a new run. Launches nothing."""
+    from optiserve.cli.wording import capacity_lines
     from optiserve.commands.rescore import rescore
+    from optiserve.report.agreement import fit_warning
     from optiserve.report.diagnosis import diagnose
+    from optiserve.report.facts import gpu_time_text
     from optiserve.report.html import write_report
     from optiserve.report.notices import describe
     from optiserve.store.folder import rebuild_summaries
@@ -57,7 +60,8 @@ def report(
     path = write_report(stored)
 
     typer.echo(f"{state.name} ({state.engine} engine, {state.status}): {verdict.summary}")
-    for note in verdict.notes:
+    notes = [*capacity_lines(stored), fit_warning(stored), *verdict.notes, gpu_time_text(stored)]
+    for note in filter(None, notes):
         typer.echo(f"  {note}")
     for finding in diagnose(stored):
         typer.echo(f"\n{finding.title}\n  {finding.evidence}\n  Next: {finding.next_step}")

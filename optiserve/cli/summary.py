@@ -14,11 +14,13 @@ from optiserve.config.slo import Slo
 from optiserve.config.study import StudyConfig
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
+from optiserve.report.agreement import fit_summary, fit_warning
 from optiserve.report.classes import LATENCY_NAMES, class_shares, of_class, tail, weak_spot_text
 from optiserve.report.comparison import Arm, compare, mean
 from optiserve.report.diagnosis import diagnose
+from optiserve.report.estimates import launch_capacity, load_sent, scores_are_estimates, source_word
 from optiserve.report.export import launch_command
-from optiserve.report.facts import run_suffix
+from optiserve.report.facts import gpu_time_text, run_suffix
 from optiserve.report.notices import describe
 from optiserve.report.tables import latency_reading
 from optiserve.report.wording import number
@@ -29,6 +31,10 @@ _MOST_ROWS, _PIPED_WIDTH = 12, 160
 """The trials that the search's table shows, and its width where there is no terminal."""
 _NAME_WIDTH = 20
 """A longer name of a class takes several lines."""
+_LEGEND = (
+    "est.: read from a simulator fitted to the launch, ± two standard errors; trials are ranked by "
+    "it. The other figures were {} in short loads at the rate sent, and scatter by chance."
+)
 _OUTCOME_STYLES = {"better": "bold green", "no_result": "bold red"}
 
 
@@ -61,14 +67,17 @@ def print_summary(stored: StoredRun) -> None:
     config, verdict = stored.config, stored.state.verdict
     engine = config.engine
     source = "measured on vLLM" if engine.capabilities.measures else engine.kind.upper()
-    shown = _best_first(config, stored.searched)
+    shown, estimated = _best_first(config, stored.searched), scores_are_estimates(stored)
     say(f"\nSearch ({source})", "bold")
-    console.print(_table(config, shown[:_MOST_ROWS]))
+    console.print(_table(config, shown[:_MOST_ROWS], estimated))
     if len(shown) > _MOST_ROWS:
         say(f"{len(shown) - _MOST_ROWS} more trials are in the report.", "dim")
     if stored.reruns:
         say(f"\nFresh reruns, which alone decide ({source})", "bold")
-        console.print(_table(config, sorted(stored.reruns, key=lambda rerun: rerun.number)))
+        reruns = sorted(stored.reruns, key=lambda rerun: rerun.number)
+        console.print(_table(config, reruns, estimated))
+    for note, style in _fit_notes(stored):
+        say(note, style)
     for run in (each.name for each in config.benchmark.runs if class_shares(config, each.name)):
         if arms := [arm for arm in compare(stored).arms if arm.metrics(run)]:
             say(f"\nEach class of the mix{run_suffix(config, run)} ({source})", "bold")
@@ -82,10 +91,21 @@ def print_summary(stored: StoredRun) -> None:
         say(f"\n{verdict.summary}", _OUTCOME_STYLES.get(verdict.outcome, "bold"))
         for notice in verdict.notices:
             say(describe(notice))
+        say(gpu_time_text(stored))
         for winner in (result for result in stored.searched if result.number == verdict.winner):
             say(f"\n{launch_command(stored, winner)}", "cyan")
     say(f"\nRun:    {stored.layout.folder}")
     say(f"Report: {stored.layout.report}")
+
+
+def _fit_notes(stored: StoredRun) -> Iterator[tuple[str, str]]:
+    """Yield what the tables' estimates are and how good the fit was, each with its style."""
+    if scores_are_estimates(stored):
+        yield f"\n{_LEGEND.format(source_word(stored.config))}", "dim"
+    if summary := fit_summary(stored):
+        yield summary, "dim"
+    if warning := fit_warning(stored):
+        yield warning, "yellow"
 
 
 def _best_first(config: StudyConfig, results: Sequence[TrialResult]) -> list[TrialResult]:
@@ -110,11 +130,14 @@ def _short_name(result: TrialResult) -> str:
     return "base" if result.trial.is_baseline else str(result.number)
 
 
-def _table(config: StudyConfig, results: Sequence[TrialResult]) -> Table:
+def _table(config: StudyConfig, results: Sequence[TrialResult], estimated: bool) -> Table:
+    """Return a row for each launch. Where scores are `estimated`, those figures come first."""
     table = _empty_table()
     table.add_column("trial", no_wrap=True)
     table.add_column("settings", overflow="fold")
     headers = ["TTFT ms\np50/p99", "TPOT ms\np50/p99", "output\ntok/s", "goodput\nreq/s"]
+    if estimated:
+        headers = ["est.\ncapacity\nreq/s", "est.\ngoodput\nreq/s", "sent\nreq/s", *headers[:2]]
     for header in [*headers, *(["inside\nSLO"] if config.slo else [])]:
         table.add_column(header, justify="right", no_wrap=True)
     plain = [objective.label for objective in config.objectives] == ["goodput"]
@@ -127,20 +150,27 @@ def _table(config: StudyConfig, results: Sequence[TrialResult]) -> Table:
         first = Text(name), _Settings(str(result.candidate), failure)
         score = [Text(wording.score(config, result))] if with_score else []
         if len(result.metrics) == 1:
-            (metrics,) = result.metrics.values()
-            table.add_row(*first, *_cells(config, metrics), *score)
+            (run,) = result.metrics
+            table.add_row(*first, *_cells(config, result, run, estimated), *score)
             continue
         table.add_row(*first, *[""] * (len(table.columns) - 2 - len(score)), *score)
-        for run, metrics in result.metrics.items():
-            table.add_row("", Text(f"  {run}", "dim"), *_cells(config, metrics))
+        for run in result.metrics:
+            table.add_row("", Text(f"  {run}", "dim"), *_cells(config, result, run, estimated))
     return table
 
 
-def _cells(config: StudyConfig, metrics: Metrics) -> Iterator[str]:
+def _cells(config: StudyConfig, result: TrialResult, run: str, estimated: bool) -> Iterator[str]:
+    metrics = result.metrics[run]
+    if estimated:
+        found = launch_capacity(result, run)
+        yield str(found) if found else "-"
+        yield number(result.estimates[run].figures["goodput"]) if found else "-"
+        yield number(load_sent(result, run))
     for latency in (metrics.ttft, metrics.tpot):
         yield f"{number(latency.p50)}/{number(latency.p99)}" if latency else "-"
-    yield number(metrics.output_tokens_per_second)
-    yield number(metrics.goodput)
+    if not estimated:
+        yield number(metrics.output_tokens_per_second)
+        yield number(metrics.goodput)
     if config.slo:
         yield f"{metrics.attainment:.0%}"
 

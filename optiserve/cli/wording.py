@@ -2,18 +2,42 @@
 
 from optiserve.config.study import StudyConfig
 from optiserve.records.trial import TrialResult
-from optiserve.report.wording import number
+from optiserve.report.comparison import compare
+from optiserve.report.estimates import arm_capacity, launch_capacity
+from optiserve.report.facts import run_suffix
+from optiserve.report.wording import listing, number
 from optiserve.scoring.figures import unit
+from optiserve.store.stored import StoredRun
 
 
 def score(config: StudyConfig, result: TrialResult) -> str:
-    """Return each objective with its value and unit."""
+    """Return each objective with its value and unit, and whether it is an estimate."""
+    kind = "estimated " if config.scores_capacity and result.estimates else ""
     return ", ".join(
-        f"{objective.label} {number(value)} {unit(objective)}".rstrip()
+        f"{kind}{objective.label} {number(value)} {unit(objective)}".rstrip()
         for objective, value in zip(config.objectives, result.values, strict=False)
     )
 
 
 def outcome(config: StudyConfig, result: TrialResult) -> str:
-    """Return why a trial failed, or else its score."""
-    return f"{result.state}, {result.failure}" if result.failure else score(config, result)
+    """Return why a trial failed, or else its score with any capacity that was estimated."""
+    if result.failure:
+        return f"{result.state}, {result.failure}"
+    capacities = [
+        f"{number(found.rate)} req/s {found.margin}{run_suffix(config, run, ' in ')}"
+        for run in result.capacity
+        if (found := launch_capacity(result, run))
+    ]
+    kind = "capacity" if config.scores_capacity else "estimated capacity"
+    return score(config, result) + (f" ({kind} {listing(capacities)})" if capacities else "")
+
+
+def capacity_lines(stored: StoredRun) -> list[str]:
+    """Return the estimated capacity of the baseline and of the best tuned trial, in each run."""
+    return [
+        f"{arm.name}{run_suffix(stored.config, run.name)}: estimated capacity "
+        f"{number(found.rate)} req/s {found.margin}"
+        for arm in compare(stored).arms
+        for run in stored.config.benchmark.runs
+        if (found := arm_capacity(arm, run.name))
+    ]

@@ -21,6 +21,7 @@ from optiserve.report.export import readable_flag_help
 from optiserve.report.facts import slo_text
 from optiserve.report.notices import describe
 from optiserve.report.wording import count
+from optiserve.scoring.another_slo import AnotherSlo, telling_load
 from optiserve.scoring.trial import score_trial
 from optiserve.scoring.verdict import best_of, decide
 from optiserve.store.database import open_study
@@ -30,6 +31,17 @@ from optiserve.store.latest import new_stamp
 from optiserve.store.layout import REQUESTS_FILE, TRIAL_FILE, Layout
 from optiserve.store.mirror import rebuild_study
 from optiserve.store.stored import StoredRun
+from optiserve.study.traffic import profiles, study_traffic
+from optiserve.traffic.workload import Traffic
+
+_ABOUT_CAPACITIES = (
+    VerdictNote.CAPACITY_ESTIMATED,
+    VerdictNote.NOT_ESTIMATED,
+    VerdictNote.CAPACITY_NOT_RESCORED,
+)
+"""A verdict has one of these if its loads were sent for another SLO than its own."""
+_SAME_TRAFFIC = ("requests", "seconds", "prompt_tokens", "output_tokens")
+"""A trace or a dataset counts as unchanged if its profile agrees in these."""
 
 
 def rescore(
@@ -55,9 +67,10 @@ def rescore(
     if folder.exists():
         raise InputError(f"{folder} exists already.\nName a new folder for the rescored run.")
 
-    searched = [_judge_again(stored, config, result) for result in stored.searched]
-    reruns = [_judge_again(stored, config, result) for result in stored.reruns]
-    verdict = _decide(stored, config, searched, reruns)
+    another, capacity_notices = _basis_of_capacities(stored, config)
+    searched = [_judge_again(stored, config, another, result) for result in stored.searched]
+    reruns = [_judge_again(stored, config, another, result) for result in stored.reruns]
+    verdict = _decide(stored, config, searched, reruns, capacity_notices)
     # No study matches this identity, so none can go on with this run and mix its results in.
     identity = stored.state.identity | {"slo": "rescored"}
     state = replace(
@@ -108,30 +121,102 @@ def _changed(
     return config.model_copy(update=changes).with_value("optimization.storage", None)
 
 
-def _judge_again(stored: StoredRun, config: StudyConfig, result: TrialResult) -> TrialResult:
+def _basis_of_capacities(
+    stored: StoredRun, config: StudyConfig
+) -> tuple[AnotherSlo | None, list[Notice]]:
+    """Return what estimates the new capacities, if they can be, and the notices about that.
+
+    There is no notice if the capacities are still those that the loads were sent for.
+    """
+    if not config.benchmark.searches_load:
+        return None, []
+    fitted = any(result.estimates for result in stored.searched)
+    if config.slo == stored.config.slo:
+        # The run may itself have been rescored under another SLO.
+        notices = stored.state.shown_verdict.notices
+        kept = [notice for notice in notices if notice.kind in _ABOUT_CAPACITIES]
+        is_known = kept or fitted or any(result.capacity for result in stored.searched)
+        return None, kept if is_known else [VerdictNote.CAPACITY_NOT_RESCORED()]
+    if not fitted:
+        why = "it stores no fitted simulator"
+    elif not config.scores_capacity:
+        why = "its trials were compared by a latency, at one load that the old SLO set"
+    else:
+        try:
+            another = AnotherSlo(stored.config, config, _traffic(stored, config))
+            return another, [VerdictNote.CAPACITY_ESTIMATED()]
+        except InputError as error:
+            why = f"its traffic cannot be read again ({str(error).splitlines()[0].rstrip('.')})"
+    return None, [VerdictNote.NOT_ESTIMATED(why=why), VerdictNote.CAPACITY_NOT_RESCORED()]
+
+
+def _traffic(stored: StoredRun, config: StudyConfig) -> dict[str, Traffic]:
+    """Read the run's traffic again. Raises `InputError` if it is gone or is not what it was."""
+    traffic = study_traffic(config)
+    for run, profile in profiles(traffic).items():
+        was = stored.state.traffic.get(run, profile)
+        if any(getattr(was, name) != getattr(profile, name) for name in _SAME_TRAFFIC):
+            raise InputError(f"the {profile.kind} has changed since the run")
+    return traffic
+
+
+def _judge_again(
+    stored: StoredRun, config: StudyConfig, another: AnotherSlo | None, result: TrialResult
+) -> TrialResult:
     """Score a launch anew. A crash or a lost race stands, as does an end with too few repeats."""
     try:
         evidence = stored.evidence(result)
     except DamagedFile as error:
         lost = f"{error.path.relative_to(stored.layout.folder)} cannot be read"
         failure = Failure(FailureKind.BROKEN_MACHINE, lost, rescoring="not rescored")
-        return score_trial(config, Evidence(**result.launch_facts(failure=failure)))
+        facts = result.launch_facts(failure=failure, estimates={})
+        return score_trial(config, Evidence(**facts))
     if config.slo != stored.config.slo:
-        # What the load search concluded under the old SLO no longer applies.
+        # What was concluded of the loads under the old SLO no longer applies.
         loads = [replace(load, holds=None) for load in evidence.loads]
         evidence = replace(evidence, loads=loads, capacity={})
+        evidence = another.applied(evidence) if another else replace(evidence, estimates={})
+    elif not all(each.rate for each in evidence.estimates.values()):
+        evidence = replace(evidence, failure=result.failure)
 
-    judged = score_trial(config, evidence)
+    judged = _score(config, evidence)
     scored = [load.run for load in evidence.loads if load.kind == "scored"]
-    repeats = min(scored.count(run.name) for run in config.benchmark.runs)
+    runs = (run.name for run in config.benchmark.runs)
+    repeats = [scored.count(run) for run in runs if not _needed_no_more(config, result, run)]
     needed = config.benchmark.min_repeats
     if result.trial.round and (validation := config.analysis.finalist_validation):
         needed = min(needed, validation.repeats)
-    if result.failure and judged.failure is None and repeats < needed:
-        why = f"not rescored: that ended it after {count(repeats, 'scored repeat')}"
+    if result.failure and judged.failure is None and min(repeats, default=needed) < needed:
+        why = f"not rescored: that ended it after {count(min(repeats), 'scored repeat')}"
         failure = replace(result.failure, rescoring=why)
         return replace(judged, failure=failure, values=[], scores=[], violations={})
     return judged
+
+
+def _score(config: StudyConfig, evidence: Evidence) -> TrialResult:
+    """Score a launch. One that had no capacity under the old SLO has only a probe to show."""
+    found = {run: each for run, each in evidence.estimates.items() if each.rate}
+    if not found:
+        return score_trial(config, evidence)
+    runs = (run for run, each in found.items() if each.by_load and config.scores_capacity)
+    telling = [telling_load(evidence.loads, run) for run in runs]
+    loads = [
+        replace(load, kind="scored") if any(load is each for each in telling) else load
+        for load in evidence.loads
+    ]
+    capacity = {run: each.rate for run, each in found.items()}
+    judged = score_trial(config, replace(evidence, loads=loads, capacity=capacity))
+    pairs = zip(judged.repeats, evidence.loads, strict=True)
+    return replace(judged, repeats=[replace(repeat, kind=load.kind) for repeat, load in pairs])
+
+
+def _needed_no_more(config: StudyConfig, result: TrialResult, run: str) -> bool:
+    """Return whether a run's loads ended because its capacity was settled, at some rate or none."""
+    estimate = result.estimates.get(run)
+    if estimate is None or not config.scores_capacity:
+        return False
+    is_sharp = estimate.error <= (config.benchmark.precision or 0.0)
+    return not estimate.rate or (is_sharp and bool(estimate.by_load))
 
 
 def _decide(
@@ -139,23 +224,22 @@ def _decide(
     config: StudyConfig,
     searched: Sequence[TrialResult],
     reruns: Sequence[TrialResult],
+    capacity_notices: Sequence[Notice],
 ) -> Verdict:
     # The finalists were chosen under the old limits, and their reruns say nothing of a new best.
     best = best_of(config, searched)
     usable = best is not None and any(rerun.number == best.number for rerun in reruns)
-    # A run that was itself rescored under another SLO has no capacities left.
-    stale_loads = config.benchmark.searches_load and (
-        config.slo != stored.config.slo or not any(result.capacity for result in stored.searched)
-    )
-    verdict = decide(config, searched, reruns if usable and not stale_loads else [])
-    if stale_loads and best is not None:
-        summary = f"Inconclusive: {best.trial} scores best at the loads found for the old SLO."
+    verdict = decide(config, searched, reruns if usable and not capacity_notices else [])
+    if capacity_notices and best is not None:
+        basis = "at the loads found for the old SLO"
+        if any(each.kind is VerdictNote.CAPACITY_ESTIMATED for each in capacity_notices):
+            basis = "by an estimate of its capacity under the new SLO, which no load has confirmed"
+        summary = f"Inconclusive: {best.trial} scores best {basis}."
         verdict = replace(verdict, outcome="inconclusive", summary=summary)
-    stale = [VerdictNote.CAPACITY_NOT_RESCORED()] if stale_loads else []
     return replace(
         verdict,
         summary=f"{verdict.summary} Rescored from stored requests, and not validated afresh.",
-        notices=[*_notices(stored, searched), *stale, *verdict.notices],
+        notices=[*_notices(stored, searched), *capacity_notices, *verdict.notices],
     )
 
 

@@ -9,6 +9,7 @@ from optiserve.records.notices import TrialWarning
 from optiserve.records.trial import Trial
 from optiserve.report.comparison import Arm
 from optiserve.report.finding import Finding
+from optiserve.report.guided import was_guided
 from optiserve.report.notices import cause
 from optiserve.report.server_load import unreached_limits
 from optiserve.report.wording import count, listing
@@ -61,8 +62,9 @@ def fp8_backend(stored: StoredRun) -> Iterator[Finding]:
 
 
 def idle_limits(stored: StoredRun, arm: Arm) -> Iterator[Finding]:
-    """Check for tuned limits that the load never reached."""
-    if idle := {k: v for k, v in unreached_limits(stored, arm).items() if k in stored.config.tune}:
+    """Check for tuned limits that the load never reached. A guided search leaves those unset."""
+    tuned = arm.result.candidate.params if was_guided(stored) else stored.config.tune
+    if idle := {k: v for k, v in unreached_limits(stored, arm).items() if k in tuned}:
         yield Finding(
             "unreached_limit",
             f"The load never reached the limit set by {listing(list(idle))}",

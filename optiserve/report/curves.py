@@ -10,6 +10,7 @@ from optiserve.records.metrics import Metrics
 from optiserve.records.trial import TrialResult
 from optiserve.report.classes import of_class, tail
 from optiserve.report.comparison import Arm
+from optiserve.report.estimates import estimate_of
 from optiserve.scoring.classes import attainments
 
 _SAME_LOAD = 1.03
@@ -35,11 +36,18 @@ class CurvePoint:
 
 
 def load_points(
-    arm: Arm, run: str, metric: str, slo: Slo | None, group: str | None = None
+    arm: Arm,
+    run: str,
+    metric: str,
+    slo: Slo | None,
+    group: str | None = None,
+    *,
+    apart: bool = False,
 ) -> list[CurvePoint]:
     """Return goodput or a latency's tail by rising load, from all of an arm's probes and repeats.
 
     With `group`, the figures are that class's, and the load is still that of the whole mix.
+    Loads at nearly one rate make one point, unless they are to be kept `apart`.
     """
     launches = [arm.result, *arm.launches] if arm.fresh else arm.launches
     levels = [
@@ -56,7 +64,7 @@ def load_points(
     loads = [(level.rate if is_rate else level.concurrency, metrics) for level, metrics in levels]
     clusters: list[list[tuple[float, Metrics]]] = []
     for load, metrics in sorted(((x, m) for x, m in loads if x), key=lambda pair: pair[0]):
-        if not clusters or load > _SAME_LOAD * clusters[-1][0][0]:
+        if apart or not clusters or load > _SAME_LOAD * clusters[-1][0][0]:
             clusters.append([])
         clusters[-1].append((load, metrics))
     own_slo = slo and slo.of(group)
@@ -75,6 +83,20 @@ def load_points(
             all(each.shortfall <= 0 for each in attainments([m for _, m in cluster], own_slo)),
         )
         for cluster in clusters
+    ]
+
+
+def estimated_points(arm: Arm, run: str, metric: str) -> list[CurvePoint]:
+    """Return the curve of the fit to an arm's launch in the search, over all classes together.
+
+    A latency is the one that the SLO's attainment stays within.
+    """
+    estimate = estimate_of(arm.result, run)
+    return [
+        CurvePoint(load.rate, True, value, load.attainment)
+        for load in (estimate.curve if estimate else [])
+        for figures in [{**load.latencies, "goodput": load.rate * load.attainment}]
+        if (value := figures.get(metric)) is not None
     ]
 
 

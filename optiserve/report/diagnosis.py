@@ -7,6 +7,7 @@ from optiserve.report import checks
 from optiserve.report.comparison import compare
 from optiserve.report.effects import LARGEST_NON_EFFECT, SettingEffect, setting_effects
 from optiserve.report.finding import Finding
+from optiserve.report.guided import settled_otherwise
 from optiserve.report.prefix_cache import prefix_cache
 from optiserve.report.server_load import unreached_limits
 from optiserve.report.walls import find_wall
@@ -62,7 +63,11 @@ def _effects(stored: StoredRun, effects: Sequence[SettingEffect]) -> Iterator[Fi
             " ".join(_describe_bound(effect, objective) for effect in idle).strip(),
             "Spend the next search's trials on something else.",
         )
-    if (unclear := [effect for effect in effects if effect.verdict == "undecided"]) and scored > 1:
+    unclear = [effect for effect in effects if effect.verdict == "undecided"]
+    for finding, names in settled_otherwise(stored, [effect.name for effect in unclear]).items():
+        unclear = [effect for effect in unclear if effect.name not in names]
+        yield finding
+    if unclear and scored > 1:
         known = "".join(f" {bound}" for e in unclear if (bound := _describe_bound(e, objective)))
         yield Finding(
             "undecided",

@@ -19,6 +19,7 @@ from optiserve.report.server_load import unreached_limits
 from optiserve.report.wording import setting
 from optiserve.scoring.noise import LogVariance
 from optiserve.store.stored import StoredRun
+from optiserve.store.tuned import tuned_values
 
 SMALLEST_EFFECT, LARGEST_NON_EFFECT = 0.02, 0.05
 """An effect matters if it is sure and at least 2%, and is none if its interval lies under 5%."""
@@ -55,6 +56,8 @@ class _Trials:
         config = stored.config
         self.space = config.tune | config.tune_env
         self._results = [result for result in stored.searched if result.state != "failed"]
+        whole = (tuned_values(config, stored.state.effective, r.trial) for r in self._results)
+        self._applying = [{*each.params, *each.env} for each in whole]
         sign = 1 if config.objectives[0].maximize else -1
         self._logs = {
             row: sign * math.log(result.score)
@@ -70,8 +73,8 @@ class _Trials:
         # A setting that exists only under this one is part of its effect.
         others = [o for o, each in self.space.items() if o != name and name not in each.when]
         groups: dict[tuple[str, ...], list[int]] = {}
-        for row, result in enumerate(self._results):
-            if not self.space[name].when or name in result.candidate.params | result.candidate.env:
+        for row, applying in enumerate(self._applying):
+            if not self.space[name].when or name in applying:
                 key = tuple(self._values[other][row] for other in others)
                 groups.setdefault(key, []).append(row)
         scored = [[row for row in group if row in self._logs] for group in groups.values()]
@@ -141,7 +144,7 @@ def _column(
 
     tried = [(v, r) for v, r in zip(column, results, strict=True) if r.score and is_number(v)]
     default = next((value for value, result in tried if result.trial.is_baseline), None)
-    top = max((value for value, result in tried if not result.trial.is_baseline), default=None)
+    top = max((v for v, r in tried if name in r.candidate.params | r.candidate.env), default=None)
     above = default is not None and top is not None and default > top
     if above and all(is_unreached(result) for value, result in tried if value in (default, top)):
         return [top if value == default else value for value in column]

@@ -9,13 +9,15 @@ from optiserve.config.slo import Slo
 from optiserve.config.study import StudyConfig
 from optiserve.config.workload import Workload
 from optiserve.report.notices import describe
-from optiserve.report.wording import count, listing, percent, setting
+from optiserve.report.wording import count, duration, listing, number, percent, setting
+from optiserve.store.result import gpu_seconds
 from optiserve.store.stored import StoredRun
 
 
 def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
     """Return all that it takes to judge or repeat the study, as names and values by heading."""
     config, state = stored.config, stored.state
+    ends_early = bool(config.benchmark.precision and any(r.estimates for r in stored.searched))
     study = [("model", config.model), ("SLO", slo_text(config) or "none")]
     study += [(run.name, load_text(run)) for run in config.benchmark.runs]
     study += [
@@ -24,7 +26,7 @@ def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
     ]
     study += [
         ("sampler", config.optimization.sampler),
-        ("repeats", str(config.benchmark.repeats)),
+        ("repeats", f"{'at most ' * ends_early}{config.benchmark.repeats}"),
         ("may fail", f"{config.benchmark.max_failure_percentage:g}%"),
         ("seed", str(state.seed)),
         ("search ended", describe(state.search_end.reason) if state.search_end else "not yet"),
@@ -44,6 +46,22 @@ def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
         "Versions": sorted(state.versions.items()),
     }
     return {title: pairs for title, pairs in groups.items() if pairs}
+
+
+def gpu_time_text(stored: StoredRun) -> str:
+    """Say what all launches of the study took together. It is empty if there was none."""
+    state = stored.state
+    launches = [result for result in (*stored.searched, *stored.reruns) if result.launched]
+    if not launches:
+        return ""
+    seconds = gpu_seconds(state, launches)
+    spent = f"{number(seconds / 60)} GPU-minutes"
+    if not any(machine.gpus for machine in state.machines.values()):
+        spent = f"{duration(sum(each.seconds for each in launches))} of server time"
+    engine = "" if state.capabilities.measures else f" ({state.engine})"
+    reruns = f", {count(len(stored.reruns), 'rerun')} included" if stored.reruns else ""
+    so_far = "took" if state.verdict else "has taken"
+    return f"The study {so_far} {spent}{engine} in {count(len(launches), 'launch')}{reruns}."
 
 
 def slo_text(config: StudyConfig) -> str:

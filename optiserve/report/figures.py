@@ -12,10 +12,19 @@ import plotly.graph_objects as go
 
 from optiserve.records.errors import InputError
 from optiserve.records.trial import TrialResult
+from optiserve.report.agreement import agreements
 from optiserve.report.classes import class_shares, of_class, tail
 from optiserve.report.comparison import Arm, by_trial, compare
-from optiserve.report.curves import CurvePoint, knee, load_points, pareto_front, time_by_phase
+from optiserve.report.curves import (
+    CurvePoint,
+    estimated_points,
+    knee,
+    load_points,
+    pareto_front,
+    time_by_phase,
+)
 from optiserve.report.effects import LARGEST_NON_EFFECT, setting_effects
+from optiserve.report.estimates import arm_capacity, scores_are_estimates, source_word
 from optiserve.report.plotting import (
     BASELINE,
     LIMIT,
@@ -35,6 +44,8 @@ Latency: TypeAlias = Literal["ttft", "tpot", "e2e"]
 _HOVER = "%{text}<br>%{x:.4~g}, %{y:.4~g}<extra></extra>"
 _LOG_SPAN = 20
 """An axis is logarithmic if its largest value is more than so many times its smallest."""
+_DECADES_SPAN = 200
+"""Past so many times, its ticks are the powers of ten alone, without the 2 and the 5 between."""
 
 
 def history(run: Run) -> go.Figure:
@@ -90,14 +101,17 @@ def load_curve(
 ) -> go.Figure:
     """Plot goodput or a latency against the load, for the baseline and the best tuned trial.
 
-    It takes two or more loads: a capacity search, or a profile with several levels. `group` names
-    one class of a mix. A latency is its p95, or its p99 if the SLO asks for more than 95%.
+    Where a capacity was estimated, the curve is the fitted simulator's, and the loads that were
+    sent are points. Otherwise it takes a profile with several levels. `group` names one class of
+    a mix. A load's latency is its p95, or its p99 if the SLO asks for more than 95%.
     """
     name = benchmark_name(run, benchmark)
     limit, slo = _limit(run, name, metric, group), run.config.slo
     percentile = tail(slo and slo.of(group))
-    curves = [(arm, load_points(arm, name, metric, slo, group)) for arm in compare(run.stored).arms]
-    curves = [(arm, points) for arm, points in curves if len(points) > 1]
+    arms = compare(run.stored).arms
+    fitted = any(name in arm.result.estimates for arm in arms)
+    curves = [(arm, load_points(arm, name, metric, slo, group, apart=fitted)) for arm in arms]
+    curves = [(arm, points) for arm, points in curves if len(points) > (0 if fitted else 1)]
     by_rate = all(point.is_rate for _, points in curves for point in points)
     figure = _figure(
         run,
@@ -106,8 +120,12 @@ def load_curve(
     )
     for arm, points in curves:
         colour = _colour(arm)
-        _add_curve(figure, run, arm, points)
-        if metric != "goodput" and (bend := knee(points)):
+        _add_curve(figure, run, arm, points, joined=not fitted)
+        if fitted and group is None:
+            _add_estimate(figure, run, arm, estimated_points(arm, name, metric), metric)
+        if found := arm_capacity(arm, name):
+            figure.add_vrect(*found.bounds, fillcolor=colour, opacity=0.12, line_width=0)
+        if metric != "goodput" and not fitted and (bend := knee(points)):
             ring = {"symbol": "diamond-open", "size": 16, "color": colour, "line_width": 1.5}
             figure.add_scatter(
                 x=[bend.load],
@@ -123,8 +141,38 @@ def load_curve(
             figure.add_vline(capacity, line={"color": colour, "dash": "dot", "width": 1})
     if metric == "goodput":
         return figure.update_yaxes(rangemode="tozero")
-    _add_limit(figure, limit, [point.load for _, points in curves for point in points])
+    _add_limit(figure, limit, [load for trace in figure.data for load in trace.x])
     return _log_if_wide(figure)
+
+
+def agreement(run: Run) -> go.Figure:
+    """Plot the simulator's latencies against those of every load, before its fit and after it."""
+    stored = run.stored
+    figure = empty_figure(f"{source_word(run.config)} latency, ms", "the fit's latency, ms")
+    rows = [(r, row) for r in (*stored.searched, *stored.reruns) for _, row in agreements(r)]
+    if not rows:
+        return figure
+    measured = [row.measured for _, row in rows]
+    ends = [min(measured), max(measured)]
+    _add_line(figure, "equal", ends, ends, color=MUTED)
+    for name, marker in (
+        ("predicted", {"color": PURPLE, "symbol": "circle-open", "size": 8}),
+        ("fitted", {"color": OTHER, "size": 6}),
+    ):
+        figure.add_scatter(
+            x=measured,
+            y=[getattr(row, name) for _, row in rows],
+            text=[
+                f"{r.trial}, {row.latency.upper()} {row.statistic} at {row.rate:.3g} req/s"
+                for r, row in rows
+            ],
+            hovertemplate=_HOVER,
+            name=name,
+            mode="markers",
+            marker=marker,
+        )
+    log = {"type": "log", "dtick": "D2", "tickformat": ",~g"}
+    return figure.update_xaxes(log).update_yaxes(log)
 
 
 def front(
@@ -249,16 +297,37 @@ def _add_line(figure: go.Figure, name: str, x: Any, y: Any, **style: str) -> Non
     figure.add_scatter(x=x, y=y, name=name, mode="lines", line=line, showlegend=False)
 
 
-def _add_curve(figure: go.Figure, run: Run, arm: Arm, points: Sequence[CurvePoint]) -> None:
-    """Draw a load curve, with an open marker at each load that missed the SLO."""
+def _add_estimate(
+    figure: go.Figure, run: Run, arm: Arm, points: Sequence[CurvePoint], metric: str
+) -> None:
+    """Draw a fit's curve, dashed. It names its percentile if that is not the one on the axis."""
+    if not points or (slo := run.config.slo) is None:
+        return
+    own = f"p{100 * slo.attainment:g}"
+    name = f"{arm.name}, estimated" + ("" if metric == "goodput" or own == tail(slo) else f" {own}")
+    figure.add_scatter(
+        x=[point.load for point in points],
+        y=[point.value for point in points],
+        text=[f"{name}, {point.attainment:.1%} met" for point in points],
+        hovertemplate=_HOVER,
+        name=name,
+        mode="lines",
+        line={"color": _colour(arm), "width": 1.5, "dash": "dash"},
+    )
+
+
+def _add_curve(
+    figure: go.Figure, run: Run, arm: Arm, points: Sequence[CurvePoint], *, joined: bool
+) -> None:
+    """Draw the loads that were sent, with an open marker at each that missed the SLO."""
     slo = run.config.slo
     figure.add_scatter(
         x=[point.load for point in points],
         y=[point.value for point in points],
         text=[f"{arm.name}, {p.attainment:.1%} met" if slo else arm.name for p in points],
         hovertemplate=_HOVER,
-        name=arm.name,
-        mode="lines+markers",
+        name=arm.name if joined else f"{arm.name}, {source_word(run.config)}",
+        mode="lines+markers" if joined else "markers",
         line={"color": _colour(arm), "width": 1.5},
         marker={
             "symbol": ["circle" if p.attains else "circle-open" for p in points],
@@ -289,7 +358,8 @@ def _add_limit(figure: go.Figure, limit: float | None, xs: Sequence[float]) -> N
 def _log_if_wide(figure: go.Figure) -> go.Figure:
     values = [y for trace in figure.data for y in trace.y]
     if values and 0 < _LOG_SPAN * min(values) < max(values):
-        return figure.update_yaxes(type="log", dtick=1, tickformat=",~g")
+        ticks = 1 if _DECADES_SPAN * min(values) < max(values) else "D2"
+        return figure.update_yaxes(type="log", dtick=ticks, tickformat=",~g")
     return figure.update_yaxes(rangemode="tozero")
 
 
@@ -312,7 +382,8 @@ def _limit(run: Run, benchmark: str, latency: str, group: str | None) -> float |
 
 def _objective(run: Run, index: int = 0) -> str:
     objective = run.config.objectives[index]
-    return ", ".join(filter(None, [objective.label, unit(objective)]))
+    kind = "estimated " if scores_are_estimates(run.stored) else ""
+    return kind + ", ".join(filter(None, [objective.label, unit(objective)]))
 
 
 def _label(result: TrialResult) -> str:

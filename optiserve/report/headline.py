@@ -1,13 +1,19 @@
 """The report's first screen: the decision, what changed, and what the server then carries."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from optiserve.flags.equality import same_value
 from optiserve.records.verdict import Verdict
 from optiserve.report.classes import miss_text, weak_spot_of
 from optiserve.report.comparison import Arm, Comparison, mean
 from optiserve.report.effects import setting_effects
+from optiserve.report.estimates import (
+    arm_capacity,
+    figure_at_capacity,
+    scores_are_estimates,
+    shares_one_load,
+)
 from optiserve.report.facts import run_suffix, workload_of
 from optiserve.report.finding import Effect
 from optiserve.report.wording import number, setting
@@ -34,6 +40,7 @@ class Tile:
     value: str
     unit: str
     detail: str
+    is_estimate: bool = False
 
 
 def decision(stored: StoredRun, comparison: Comparison) -> str:
@@ -87,11 +94,14 @@ def tiles(stored: StoredRun, comparison: Comparison) -> list[Tile]:
     for run in stored.config.benchmark.runs:
         before = {}
         if baseline and baseline.result is not chosen.result:
-            before = {label: value for label, value, _ in _figures(stored, baseline, run.name)}
-        for label, value, unit in _figures(stored, chosen, run.name):
-            detail = f"baseline {number(before[label])}" if label in before else ""
-            title = label + run_suffix(stored.config, run.name)
-            found.append(Tile(title, number(value), unit, detail))
+            before = {tile.label: tile.value for tile in _figures(stored, baseline, run.name)}
+        for tile in _figures(stored, chosen, run.name):
+            details = [
+                tile.detail,
+                f"baseline {before[tile.label]}" if tile.label in before else "",
+            ]
+            title = tile.label + run_suffix(stored.config, run.name)
+            found.append(replace(tile, label=title, detail="; ".join(filter(None, details))))
         found += _traffic_tiles(stored, chosen, run.name)
     return found
 
@@ -107,26 +117,33 @@ def _traffic_tiles(stored: StoredRun, arm: Arm, run: str) -> Iterator[Tile]:
             number(found / profile.rate),
             "times its mean rate",
             detail,
+            arm_capacity(arm, run) is not None,
         )
     if config.slo and (spot := weak_spot_of(config, arm, run)) and spot.group and spot.gave_way:
         detail = miss_text(config.slo, spot)
         yield Tile(f"Gives way first{suffix}", spot.group, "", detail)
 
 
-def _figures(stored: StoredRun, arm: Arm, run: str) -> Iterator[tuple[str, float, str]]:
+def _figures(stored: StoredRun, arm: Arm, run: str) -> Iterator[Tile]:
     tokens = arm.mean(run, lambda metrics: metrics.output_tokens_per_second)
     goodput = arm.mean(run, lambda metrics: metrics.goodput)
     if not tokens or goodput is None:
         return
     gpus = stored.config.launch(arm.result.candidate).gpus
-    if capacity := arm.capacity(run):
+    estimate = arm_capacity(arm, run) if scores_are_estimates(stored) else None
+    if (capacity := arm.capacity(run)) and not shares_one_load(stored):
         on = f" on {gpus} GPUs" if gpus > 1 else ""
-        yield "Capacity at the SLO", capacity, f"req/s{on}"
+        likely = "likely {} to {}".format(*map(number, estimate.bounds)) if estimate else ""
+        yield Tile("Capacity at the SLO", number(capacity), f"req/s{on}", likely, bool(estimate))
     else:
-        yield f"{'Goodput' if stored.config.slo else 'Served'} at the tested load", goodput, "req/s"
-    yield "Output throughput", tokens, "tokens/s"
+        label = f"{'Goodput' if stored.config.slo else 'Served'} at the tested load"
+        yield Tile(label, number(goodput), "req/s", "")
+    carried = (estimate and figure_at_capacity(arm, run, "output_tokens_per_second")) or tokens
+    yield Tile("Output throughput", number(carried), "tokens/s", "", bool(estimate))
     if (price := stored.config.hardware.price_per_gpu_hour) is not None:
-        cost = price * gpus / (3600 * tokens) * 1e6
-        yield f"Cost at {price:g} a GPU-hour", cost, "per 1M output tokens"
+        cost = number(price * gpus / (3600 * carried) * 1e6)
+        label = f"Cost at {price:g} a GPU-hour"
+        yield Tile(label, cost, "per 1M output tokens", "", bool(estimate))
     if watts := mean(repeat.gpu.watts for repeat in arm.repeats(run) if repeat.gpu):
-        yield "GPU energy", watts / (3600 * tokens) * 1e6, "Wh per 1M output tokens"
+        energy = number(watts / (3600 * tokens) * 1e6)
+        yield Tile("GPU energy", energy, "Wh per 1M output tokens", "")

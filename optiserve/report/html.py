@@ -10,7 +10,17 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from optiserve.config.study import StudyConfig
-from optiserve.report import facts, figures, headline, tables, traffic_figures, wording
+from optiserve.report import (
+    agreement,
+    estimates,
+    facts,
+    figures,
+    fit_tables,
+    headline,
+    tables,
+    traffic_figures,
+    wording,
+)
 from optiserve.report.class_tables import class_tables
 from optiserve.report.classes import class_shares, weak_spot_text
 from optiserve.report.comparison import Comparison, compare
@@ -67,8 +77,17 @@ def render_report(stored: StoredRun) -> str:
         comparisons=[
             table
             for run in config.benchmark.runs
-            for table in tables.comparison_tables(stored, comparison, run.name)
+            for table in (
+                *fit_tables.capacity_tables(stored, comparison, run.name),
+                *tables.comparison_tables(stored, comparison, run.name),
+            )
         ],
+        estimated=estimates.scores_are_estimates(stored),
+        source=estimates.source_word(config),
+        gpu_time=facts.gpu_time_text(stored),
+        fit_summary=agreement.fit_summary(stored),
+        fit_warning=agreement.fit_warning(stored),
+        fit_table=fit_tables.agreement_table(stored, comparison),
         mixes=list(_mixes(config, comparison)),
         traffic=list(traffic_cards(stored)),
         finalists=tables.finalists_table(stored),
@@ -109,6 +128,11 @@ def _plots(run: Run) -> dict[str, dict[str, Any]]:
             curves[title + suffix] = figures.load_curve(run, latency, name, group)
             if group or latency != "e2e":
                 fronts[title + suffix] = figures.front(run, latency, name, group)
+        if class_shares(run.config, name) and any(name in r.estimates for r in run.stored.searched):
+            # A fit's curve is stored for all classes together.
+            for latency in ("ttft", "tpot"):
+                title = f"All classes: {_LATENCY_TITLES[latency].lower()}"
+                curves[title + suffix] = figures.load_curve(run, latency, name)
         curves[f"Goodput{suffix}"] = figures.load_curve(run, "goodput", name)
         traffic[f"Prompt lengths{suffix}"] = traffic_figures.lengths(run, "prompt", name)
         traffic[f"Answer lengths{suffix}"] = traffic_figures.lengths(run, "output", name)
@@ -116,6 +140,7 @@ def _plots(run: Run) -> dict[str, dict[str, Any]]:
     sections = {
         "traffic": traffic,
         "curves": curves,
+        "fit": {"Every load of the study": figures.agreement(run)},
         "fronts": fronts,
         "search": {
             "Score by trial": figures.history(run),

@@ -6,6 +6,7 @@ from optiserve.report.server_load import ServerLoad
 from optiserve.report.traffic import sources
 from optiserve.scoring.weak_spot import WeakSpot
 from optiserve.store.stored import StoredRun
+from optiserve.store.tuned import tuned_values
 
 _BUDGET, _THRESHOLD = "max-num-batched-tokens", "long-prefill-token-threshold"
 _MUCH_LONGER = 4
@@ -44,7 +45,8 @@ def _was_no_better(stored: StoredRun, arm: Arm, higher: bool) -> bool:
     beyond = [
         result
         for result in stored.searched
-        if result.metrics and is_number(budget := result.candidate.params.get(_BUDGET))
+        for tuned in [tuned_values(stored.config, stored.state.effective, result.trial)]
+        if result.metrics and is_number(budget := tuned.params.get(_BUDGET))
         if (budget > own if higher else budget < own)
     ]
     if (verdict := stored.state.verdict) and verdict.winner == arm.result.number:

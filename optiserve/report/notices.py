@@ -34,8 +34,8 @@ WORDS: dict[NoticeKind, str] = {
     TrialWarning.KERNELS_OFF: "vLLM lacks kernels here that its container image has. It says: "
     "{line}",
     TrialWarning.POOR_FIT: "The fitted simulator does not reproduce this server well, so after "
-    "{loads:#load} its capacity is still uncertain by {error:.0%}. Its speed may wander, or the "
-    "API server or speculation may set its pace.",
+    "{loads:#load} its capacity is still uncertain by {error:.0%} (one standard error). Its speed "
+    "may wander, or the API server or speculation may set its pace.",
     TrialWarning.UNFILLED: "workload.requests ({requests}) is too few to fill the server at "
     "{rate:.3g} requests/s, so that capacity rests on the simulator. Raise it, or leave it out.",
     TrialWarning.SHORT_LOADS: "The budget leaves time for {requests} requests a load, which place "
@@ -66,7 +66,11 @@ WORDS: dict[NoticeKind, str] = {
     "the SLO, so no setting can raise goodput. Use `load: capacity` to compare how much each can "
     "carry.",
     VerdictNote.CANNOT_WIN: "Trial {trial} cannot win: {objection}.",
-    VerdictNote.CAPACITY_NOT_RESCORED: "A searched capacity cannot be rescored: under a looser SLO "
+    VerdictNote.CAPACITY_ESTIMATED: "Each capacity is estimated from its launch's stored fit, and "
+    "is the less sure the further it lies from the loads that were sent. The latencies and the "
+    "diagnosis are still those of these loads. To confirm it, run the study again with the new SLO "
+    "and the old run as optimization.warm_start.",
+    VerdictNote.CAPACITY_NOT_RESCORED: "The capacities cannot be rescored: under a looser SLO "
     "a trial would carry more than its score, and one that misses a tighter SLO might meet it at a "
     "lower load. Run the study again with the new SLO and the old run as optimization.warm_start.",
     VerdictNote.DRIFT: "Drift: {drifts}. Look for other load on the machine, or measure more "
@@ -79,6 +83,7 @@ WORDS: dict[NoticeKind, str] = {
     VerdictNote.NO_TIME_FOR_RERUN: "The budget left no time to rerun a finalist. " + _RAISE_BUDGET,
     VerdictNote.NO_TIME_FOR_ROUND: "The budget left no time for round {round} of the finalists.",
     VerdictNote.NO_TIME_FOR_TRIAL: "The budget left no time for a tuned trial. " + _RAISE_BUDGET,
+    VerdictNote.NOT_ESTIMATED: "The old run gives no estimate under the new SLO: {why}.",
     VerdictNote.NOT_MEASURED: "These figures come from the {engine} engine, not from a server.",
     VerdictNote.OUTPUT_CHECK_MISSED: _UNTESTED + "The check is made in a finalist's reruns on "
     "vLLM, and quality.prompts needs a baseline that is rerun too.",

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from optiserve.config.study import StudyConfig
+from optiserve.records.fit import Agreement
 from optiserve.records.run import RunStatus
 from optiserve.records.trial import Repeat, TrialResult
 from optiserve.records.verdict import WordedVerdict
@@ -15,7 +17,16 @@ from optiserve.report.notices import describe
 from optiserve.scoring.metrics import measured, met
 from optiserve.store.files import DamagedFile
 from optiserve.store.stored import StoredRun
-from optiserve.store.tables import Row, class_row, metrics_row, repeat_rows, settings_row, trial_row
+from optiserve.store.tables import (
+    Row,
+    capacity_row,
+    class_row,
+    metrics_row,
+    repeat_rows,
+    settings_row,
+    trial_row,
+)
+from optiserve.store.tuned import tuned_values
 
 if TYPE_CHECKING:
     import optuna
@@ -24,6 +35,7 @@ if TYPE_CHECKING:
 _TRIAL_COLUMNS = ("trial", "round", "baseline", "state", "reason", "worker", "score")
 _REPEAT_COLUMNS = (*_TRIAL_COLUMNS, "run", "kind", "repeat")
 _CLASS_COLUMNS = ("trial", "round", "baseline", "run", "class", "share", "gives_way")
+_AGREEMENT_COLUMNS = ("trial", "round", "run", *(each.name for each in fields(Agreement)))
 _REQUEST_COLUMNS = ("trial", "round", "run", "kind", "repeat", "status", "ttft_ms", "tpot_ms")
 
 
@@ -84,8 +96,28 @@ class Run:
     @cached_property
     def repeats(self) -> "pd.DataFrame":
         """A row for each repeat and load level. `kind` is `scored`, `warmup` or `probe`."""
-        rows = (row for result, repeat in self._repeats() for row in repeat_rows(result, repeat))
+        rows = (
+            row | self._settings_row(result)
+            for result, repeat in self._repeats()
+            for row in repeat_rows(result, repeat)
+        )
         return self._frame(rows, _REPEAT_COLUMNS)
+
+    @cached_property
+    def agreement(self) -> "pd.DataFrame":
+        """A row for each latency of each fitted load: `measured`, `predicted` and `fitted` ms."""
+        rows = (
+            {
+                "trial": result.number,
+                "round": _or_nan(result.trial.round),
+                "run": run,
+                **asdict(one),
+            }
+            for result in (*self.stored.searched, *self.stored.reruns)
+            for run, estimate in result.estimates.items()
+            for one in estimate.agreement
+        )
+        return self._frame(rows, _AGREEMENT_COLUMNS)
 
     @cached_property
     def requests(self) -> "pd.DataFrame":
@@ -115,16 +147,21 @@ class Run:
     def _trial_row(self, result: TrialResult) -> Row:
         labels = [objective.label for objective in self.config.objectives]
         row: Row = {**trial_row(result), "score": result.score}
+        row["score_error"] = _or_nan(result.score_error or None)
         for run in (each.name for each in self.config.benchmark.runs):
             prefix = f"{run}." if len(self.config.benchmark.runs) > 1 else ""
             figures: Row = {}
             if metrics := result.metrics.get(run):
-                figures = {"capacity": result.capacity.get(run), **metrics_row(metrics)}
+                figures = capacity_row(result, run) | metrics_row(metrics)
             if class_shares(self.config, run):
                 figures["gives_way"] = result.gives_way.get(run)
             row |= {prefix + name: value for name, value in figures.items()}
         row |= {f"objective.{a}": b for a, b in zip(labels, result.values, strict=False)}
-        return row | {"started": result.started, "seconds": result.seconds, **settings_row(result)}
+        row |= {"started": result.started, "seconds": result.seconds}
+        return row | self._settings_row(result)
+
+    def _settings_row(self, result: TrialResult) -> Row:
+        return settings_row(tuned_values(self.config, self.stored.state.effective, result.trial))
 
     def _request_rows(self, result: TrialResult, repeat: Repeat) -> Iterator[Row]:
         try:

@@ -11,6 +11,13 @@ from optiserve.records.trial import TrialResult
 from optiserve.report.classes import class_shares
 from optiserve.report.comparison import Arm, Comparison, by_trial, mean
 from optiserve.report.effects import SMALLEST_EFFECT
+from optiserve.report.estimates import (
+    launch_capacity,
+    load_sent,
+    scores_are_estimates,
+    shares_one_load,
+    source_word,
+)
 from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
 from optiserve.report.server_load import server_load
@@ -68,31 +75,41 @@ def comparison_tables(stored: StoredRun, comparison: Comparison, run: str) -> li
     arms = [arm for arm in comparison.arms if arm.metrics(run)]
     if not arms:
         return []
-    searched = any(arm.capacity(run) for arm in arms)
+    searched = any(arm.capacity(run) for arm in arms) and not shares_one_load(stored)
+    estimated = searched and scores_are_estimates(stored)
+    # The change that counts is then the estimated one, and that between short loads is left out.
+    changes = 0 if estimated else len(arms) - 1
     rows = []
+    if estimated:
+        sent = (number_cell(mean(load_sent(each, run) for each in arm.launches)) for arm in arms)
+        rows.append([Cell("Load sent"), Cell("req/s", "unit"), *sent])
     for label, units, read, more_is_better in _READINGS:
         values = [arm.mean(run, read) for arm in arms]
         # At unlike loads, a longer latency inside the SLO is the price of the gain and no loss.
         judged = more_is_better if more_is_better or not searched else None
         cells = [Cell(label), Cell(units, "unit"), *map(number_cell, values)]
-        rows.append(cells + ([_change(values, judged)] if len(arms) == 2 else []))
+        rows.append(cells + ([change_cell(values, judged)] if changes else []))
     if stored.config.slo:
         shares = (arm.mean(run, lambda metrics: metrics.attainment) for arm in arms)
         cells = [Cell(f"{share:.1%}", "number") for share in shares]
-        rows.append([Cell("Inside the SLO"), Cell(), *cells, *[Cell()] * (len(arms) - 1)])
+        rows.append([Cell("Inside the SLO"), Cell(), *cells, *[Cell()] * changes])
     headers = [Cell(), Cell(), *(Cell(arm.name, "number") for arm in arms)]
     suffix = run_suffix(stored.config, run)
     together = ", all classes together" if class_shares(stored.config, run) else ""
     fewest = min(metrics.succeeded for arm in arms for metrics in arm.metrics(run))
+    remedy = (
+        "No score rests on it." if estimated else "Raise workload.requests or benchmark.repeats."
+    )
     too_few = (
         f"A p99 from {count(fewest, 'request')} says little: it takes {_FEWEST_FOR_P99} to bound "
-        "one. Raise workload.requests or benchmark.repeats."
+        f"one. {remedy}"
     )
+    title = f"The loads, as {source_word(stored.config)}" if estimated else "As the client saw it"
     client = Table(
-        headers + [Cell("change", "number")] * (len(arms) - 1),
+        headers + [Cell("change", "number")] * changes,
         rows,
-        title=f"As the client saw it{suffix}{together}",
-        note=_basis(comparison, arms, searched),
+        title=f"{title}{suffix}{together}",
+        note=_basis(comparison, arms, searched, estimated),
         warning=too_few if fewest < _FEWEST_FOR_P99 else "",
     )
     views = [_server_view(stored, arm, run) for arm in arms]
@@ -110,11 +127,16 @@ def trials_table(stored: StoredRun, comparison: Comparison) -> Table:
     runs = [run.name for run in config.benchmark.runs]
     score_is_goodput = config.objectives[0].label == "goodput" and len(runs) == 1
     own = _READINGS[1:] if score_is_goodput else _READINGS
+    estimated = scores_are_estimates(stored)
+    kind = "estimated " if estimated else ""
     headers = [Cell("trial", "number"), Cell("state")]
-    headers += [Cell(f"{o.label} {unit(o)}".strip(), "number") for o in config.objectives]
+    headers += [Cell(f"{kind}{o.label} {unit(o)}".strip(), "number") for o in config.objectives]
     headers += [Cell(name, "setting") for name in tuned]
     for run in runs:
         prefix = f"{run}: " if len(runs) > 1 else ""
+        if estimated:
+            labels = "estimated capacity", "load sent"
+            headers += [Cell(f"{prefix}{label} req/s", "number") for label in labels]
         headers += [Cell(f"{prefix}{label} {units}", "number") for label, units, *_ in own]
         headers += _class_headers(config, run, prefix)
     headers += [Cell("time", "number"), Cell("reason", "reason")]
@@ -126,6 +148,7 @@ def trials_table(stored: StoredRun, comparison: Comparison) -> Table:
         cells += [*map(number_cell, values), *(_setting(stored, result, name) for name in tuned)]
         for run in runs:
             metrics = result.metrics.get(run)
+            cells += _capacity_cells(result, run) if estimated else []
             cells += [number_cell(read(metrics) if metrics else None) for _, _, read, _ in own]
             cells += _class_cells(config, result, run)
         cells += [Cell(duration(result.seconds), "number", result.seconds), _reason(result)]
@@ -165,6 +188,12 @@ def attainment_cell(fared: Attainment) -> Cell:
     )
 
 
+def _capacity_cells(result: TrialResult, run: str) -> list[Cell]:
+    found = launch_capacity(result, run)
+    sent = load_sent(result, run) if run in result.metrics else None
+    return [Cell(str(found), "number", found.rate) if found else Cell(), number_cell(sent)]
+
+
 def _class_headers(config: StudyConfig, run: str, prefix: str) -> list[Cell]:
     if not (config.slo and (names := class_shares(config, run))):
         return []
@@ -201,14 +230,19 @@ def _server_view(stored: StoredRun, arm: Arm, run: str) -> dict[tuple[str, str],
     return view
 
 
-def _basis(comparison: Comparison, shown: Sequence[Arm], searched: bool) -> str:
+def _basis(comparison: Comparison, shown: Sequence[Arm], searched: bool, estimated: bool) -> str:
     """Say which launches the client's table rests on, and how any of them failed."""
     if all(arm.fresh for arm in shown):
         launches = count(sum(len(arm.launches) for arm in shown), "fresh launch")
         sentences = [f"Means by launch, from {launches}."]
     else:
         sentences = ["From the search, whose best score is biased upward."]
-    if searched and len(shown) == 2:
+    if estimated:
+        sentences.append(
+            "These short loads are what the simulator is fitted to, and they are not the score. "
+            "Near the capacity, chance puts the share inside the SLO either side of the target."
+        )
+    elif searched and len(shown) == 2:
         sentences.append("Each ran at its own capacity, so the latencies are at unlike loads.")
     for arm in comparison.arms:
         if failure := next((launch.failure for launch in arm.launches if launch.failure), None):
@@ -220,7 +254,7 @@ def number_cell(value: float | None) -> Cell:
     return Cell("" if value is None else number(value), "number", value)
 
 
-def _change(values: Sequence[float | None], more_is_better: bool | None) -> Cell:
+def change_cell(values: Sequence[float | None], more_is_better: bool | None) -> Cell:
     before, after = values
     if not before or after is None:
         return Cell()
@@ -248,10 +282,11 @@ def _state(result: TrialResult) -> Cell:
 
 
 def _setting(stored: StoredRun, result: TrialResult, name: str) -> Cell:
-    """Return a trial's value of a setting, dimmed if the trial did not tune it."""
+    """Return a trial's value of a setting, dimmed if the trial left it at the baseline's."""
     config = stored.config
     own = result.candidate.params | result.candidate.env
-    value = {**stored.state.effective, **config.server, **config.env, **own}.get(name)
+    given = {flag: value for flag, value in config.server.items() if value is not None}
+    value = {**stored.state.effective, **given, **config.env, **own}.get(name)
     style = "setting" if name in own else "setting dim"
     return Cell(setting(value), style, value if is_number(value) else None)
 

@@ -21,7 +21,8 @@ from optiserve.records.candidate import BASELINE, Candidate, FlagValue, Settings
 from optiserve.records.failure import FailureKind
 from optiserve.records.trial import Trial, TrialResult
 from optiserve.store.database import create_study
-from optiserve.store.tables import Row, metrics_row
+from optiserve.store.tables import Row, capacity_row, metrics_row
+from optiserve.store.tuned import tuned_values
 
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
 _SAMPLER_STATE = "optiserve:sampler_state"
@@ -41,6 +42,7 @@ class OptunaMirror:
 
     def __init__(self, study: optuna.Study, config: StudyConfig, effective: Settings) -> None:
         self._study = study
+        self._config, self._effective = config, effective
         baseline = {**config.env, **config.launch(BASELINE).settings, **effective}
         self._parameters = {
             name: _Parameter(dimension, baseline.get(name))
@@ -114,10 +116,13 @@ class OptunaMirror:
 
     def _params(self, trial: Trial) -> dict[str, Any]:
         parameters = self._parameters.items()
+        baseline = {name: one.baseline for name, one in parameters if one.baseline is not None}
         if trial.is_baseline:
-            return {name: one.baseline for name, one in parameters if one.baseline is not None}
+            return baseline
         values = {**trial.candidate.params, **trial.candidate.env}
-        return {
+        whole = tuned_values(self._config, self._effective, trial)
+        unset = (whole.params | whole.env).keys() - values.keys()
+        return {name: value for name, value in baseline.items() if name in unset} | {
             name: one.value(index)
             for name, one in parameters
             if name in values and (index := one.dimension.index(values[name])) is not None
@@ -193,7 +198,7 @@ def _attributes(result: TrialResult) -> dict[str, object]:
     for run in runs:
         row = metrics_row(result.metrics[run]) if run in result.metrics else {}
         figures: Row = {k: v for k, v in row.items() if k.rpartition(".")[2] in _FIGURES}
-        figures |= {"capacity": result.capacity.get(run), "gives_way": result.gives_way.get(run)}
+        figures |= {**capacity_row(result, run), "gives_way": result.gives_way.get(run)}
         prefix = f"{run}." if len(runs) > 1 else ""
         attributes |= {prefix + name: figure for name, figure in figures.items()}
     return {key: value for key, value in attributes.items() if value is not None and value != []}

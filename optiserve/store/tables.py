@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import TypeAlias
 
-from optiserve.records.candidate import FlagValue
+from optiserve.records.candidate import Candidate, FlagValue
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import Repeat, TrialResult
 
@@ -29,12 +29,19 @@ def trial_row(result: TrialResult) -> Row:
     }
 
 
-def settings_row(result: TrialResult) -> Row:
+def settings_row(candidate: Candidate) -> Row:
     """A tuned flag is `tune.NAME` and a tuned variable `tune_env.NAME`, as in the study file."""
     return {
-        **{f"tune.{name}": _setting(value) for name, value in result.candidate.params.items()},
-        **{f"tune_env.{name}": value for name, value in result.candidate.env.items()},
+        **{f"tune.{name}": _setting(value) for name, value in candidate.params.items()},
+        **{f"tune_env.{name}": value for name, value in candidate.env.items()},
     }
+
+
+def capacity_row(result: TrialResult, run: str) -> Row:
+    """Return a run's capacity, with its relative standard error if it is an estimate."""
+    estimate = result.estimates.get(run) if run in result.capacity else None
+    error = estimate.error if estimate else None
+    return {"capacity": result.capacity.get(run), "capacity_error": error}
 
 
 def metrics_row(metrics: Metrics) -> Row:
@@ -90,10 +97,11 @@ def repeat_rows(result: TrialResult, repeat: Repeat) -> Iterator[Row]:
             "concurrency": level.concurrency,
             "rate": level.rate,
             "score": result.scores[repeat.index] if scored else None,
+            **(capacity_row(result, repeat.run) if repeat.run in result.estimates else {}),
             **metrics_row(level.metrics),
             **({"gives_way": result.gives_way.get(repeat.run)} if level.metrics.classes else {}),
             **server,
-            **settings_row(result),
+            **settings_row(result.candidate),
         }
 
 
@@ -103,7 +111,8 @@ def results_csv(results: Iterable[TrialResult], engine: str) -> str:
     for result in results:
         scored = [repeat for repeat in result.repeats if repeat.kind == "scored"]
         measured = [row for repeat in scored for row in repeat_rows(result, repeat)]
-        rows += measured or [{**trial_row(result), "score": None, **settings_row(result)}]
+        bare = {**trial_row(result), "score": result.score, **settings_row(result.candidate)}
+        rows += measured or [bare]
 
     longest_first = sorted(rows, key=len, reverse=True)
     columns = list(dict.fromkeys(name for row in longest_first for name in row))
@@ -116,7 +125,7 @@ def results_csv(results: Iterable[TrialResult], engine: str) -> str:
 
 
 def _setting(value: FlagValue) -> Cell:
-    """An empty cell means that the flag was not tuned in this trial, so null is spelt out."""
+    """An empty cell means that this trial did not set the flag, so null is spelt out."""
     return value if isinstance(value, str | int | float) else json.dumps(value)
 
 
