@@ -14,6 +14,9 @@ from optiserve.scoring.estimate import figures_at, load_curve, why_no_capacity
 from optiserve.scoring.reading import Expectation, capacity_of, error_of
 from optiserve.traffic.workload import Traffic
 
+_BARELY = 0.03
+"""A capacity that moves by less may only have been read from other rates, so that is checked."""
+
 
 class AnotherSlo:
     """Reads the capacities of launches that ran under `before` again, under `config`."""
@@ -48,14 +51,15 @@ class AnotherSlo:
         The old estimate weighs all of the launch's loads, and the fit only one. So the fit says
         by what factor the capacity moves, and a limit that never binds leaves it where it was.
         """
-        config, fit, near, scale = self._config, old.fit, Expectation.of(old), 1.0
-        if old.rate and len({each.rate for each in old.agreement}) > 1:
-            near = capacity_of(self._before, traffic, fit, old.seed, near)
-            scale = old.rate / near.rate if near.rate else 1.0
+        config, fit = self._config, old.fit
         # As many stay in flight, so that the simulated load keeps its size.
-        near = replace(near, rate=near.rate * factor, latency=near.latency / factor)
+        near = Expectation(old.rate * factor, old.latency / factor, old.pace)
         found = capacity_of(config, traffic, fit, old.seed, near)
-        rate = scale * found.rate
+        rate, had_several = found.rate, len({each.rate for each in old.agreement}) > 1
+        if old.rate and (had_several or abs(rate / old.rate - 1) < _BARELY):
+            start = replace(found, rate=old.rate, latency=old.latency, pace=old.pace)
+            then = capacity_of(self._before, traffic, fit, old.seed, start).rate
+            rate *= old.rate / then if then else 1.0
         error = error_of(found, fit, sent.rate or 0.0, _peak_in_flight(sent))
         by_load = [rate * each / old.rate for each in old.by_load] if old.rate else [rate]
         estimate = replace(
