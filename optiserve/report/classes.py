@@ -6,7 +6,9 @@ from dataclasses import replace
 from optiserve.config.slo import Slo
 from optiserve.config.study import StudyConfig
 from optiserve.records.metrics import Metrics
+from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import Arm
+from optiserve.report.estimates import estimate_of, load_sent
 from optiserve.report.facts import run_suffix, workload_of
 from optiserve.report.wording import listing
 from optiserve.scoring.weak_spot import WeakSpot, weak_spot
@@ -35,7 +37,34 @@ def tail(slo: Slo | None) -> str:
 def weak_spot_of(config: StudyConfig, arm: Arm, run: str) -> WeakSpot | None:
     """Return an arm's weak spot. A capacity search ends there even if each of its loads held."""
     spot = weak_spot([*arm.repeats(run), *arm.repeats(run, "probe")], config.slo)
-    return replace(spot, gave_way=True) if spot and arm.capacity(run) else spot
+    if spot is None:
+        return _estimated_spot(config, arm.result, run)
+    return replace(spot, gave_way=True) if arm.capacity(run) else spot
+
+
+def _estimated_spot(config: StudyConfig, result: TrialResult, run: str) -> WeakSpot | None:
+    """Return the limit that is furthest passed in an overload, for loads in which nothing missed.
+
+    Each class's measured latency is taken to grow as the fit's curve does for all classes.
+    """
+    estimate, sent = estimate_of(result, run), load_sent(result, run)
+    if not (config.slo and estimate and estimate.curve and sent and run in result.metrics):
+        return None
+    near = min(estimate.curve, key=lambda load: abs(load.rate - sent)).latencies
+    past, metrics = estimate.curve[-1].latencies, result.metrics[run]
+    groups: list[str | None] = [*metrics.classes] or [None]
+    ratios = {
+        (group, name): getattr(spread, tail(slo)) * past[name] / near[name] / (1000 * limit)
+        for group in groups
+        for slo in [config.slo.of(group)]
+        for own in of_class([metrics], group)
+        for name, limit in slo.limits.items()
+        if (spread := getattr(own, name)) and near.get(name)
+    }
+    # A short load flatters, so no ratio need reach 1. But a constraint may be what binds instead.
+    least = 1.0 if config.optimization.constraints else 0.0
+    worst = max(ratios, key=ratios.__getitem__, default=None)
+    return WeakSpot(*worst, gave_way=True) if worst and ratios[worst] > least else None
 
 
 def weak_spot_text(config: StudyConfig, arms: Sequence[Arm], run: str) -> str:

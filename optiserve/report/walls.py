@@ -117,5 +117,7 @@ def _headroom_advice(stored: StoredRun, arm: Arm) -> str:
     advice = "Keep the defaults" if arm.result.trial.is_baseline else "Keep these settings"
     if verdict and verdict.outcome == "better" and verdict.winner != arm.result.number:
         advice = "Its limits need no change"
+    if arm.result.estimates and stored.config.scores_capacity:
+        return f"{advice}: a constraint or the queue's growth sets the capacity, and not the SLO."
     needed = "`load: capacity`" if stored.config.slo else "an slo and `load: capacity`"
     return f"{advice} for this load. To see how much more it carries, set {needed}."
