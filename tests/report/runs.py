@@ -24,6 +24,21 @@ def quick_run(folder, **sections):
     return run_simulated(folder, **{**ONCE, **sections})
 
 
+CAPACITY = {"prompt_tokens": 128, "output_tokens": 16, "requests": 400, "load": "capacity"}
+
+
+def guided_run(folder):
+    """Eight seats hold the baseline back, and no step comes near any of the token budgets."""
+    return run_simulated(
+        folder,
+        workload=CAPACITY,
+        slo={"ttft": "100ms"},
+        tune={"max-num-seqs": [4, 16], "max-num-batched-tokens": [2048, 4096]},
+        optimization={"budget": "10h"},
+        analysis={"finalist_validation": {"top_k": 1}},
+    )
+
+
 def rewrite(stored, change, **state):
     """Pass each stored trial through `change`, for what the simulator never does."""
     for result in (*stored.searched, *stored.reruns):

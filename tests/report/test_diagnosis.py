@@ -22,8 +22,7 @@ def streams(count, prompt, output):
 
 
 def baseline_only(folder, server, workload, slo):
-    tune = {"stream-interval": {"values": [1]}}
-    return quick_run(folder, server=DEFAULTS | server, workload=workload, slo=slo, tune=tune)
+    return quick_run(folder, server=DEFAULTS | server, workload=workload, slo=slo, tune=None)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +78,7 @@ def test_the_latency_wall_advises_no_budget_that_was_tried_in_vain(
     [
         ("capacity", {"gpu-memory-utilization": 0.25, "max-model-len": 2048}, {"ttft": "1s"}),
         ("latency", {}, {"tpot": "9ms"}),
-        ("compute", {}, {"ttft": "1s", "tpot": "60ms"}),
+        ("compute", {}, {"ttft": "1s", "tpot": "150ms"}),
     ],
 )
 def test_a_capacity_search_finds_the_wall_that_ends_it(tmp_path, wall, server, slo):

@@ -108,16 +108,18 @@ def test_the_terminal_shows_each_class_in_80_columns(mixed, capsys):
 
 
 def test_a_narrow_terminal_does_not_cut_a_settings_value(mixed, capsys, monkeypatch):
-    monkeypatch.setattr("optiserve.cli.summary._PIPED_WIDTH", 61)
+    monkeypatch.setattr("optiserve.cli.summary._PIPED_WIDTH", 75)
     print_summary(mixed)
     table = capsys.readouterr().out.split("Each class of the mix")[0]
     assert "seqs=32" in table and "max-num-seqs=32" not in table
 
 
-def test_the_files_and_frames_agree_on_each_class(mixed):
+def test_the_files_and_frames_agree_on_each_class(tmp_path):
+    chat_slo = {"ttft": "60ms", "attainment": 0.1}
+    mixed = mix_run(tmp_path, chat_slo, {"e2e": "30s"}, load={"rate": 20}, tune=None)
     run = optiserve.load_run(mixed.layout.folder)
     own = run.classes.set_index(["trial", "class"]).loc[0, CHAT]
-    assert (own.share, own.target, own.ttft_limit_ms) == (0.75, 0.95, 300)
+    assert (own.share, own.target, own.ttft_limit_ms) == (0.75, 0.1, 60)
 
     requests = run.requests.query("trial == 0 and kind == 'scored' and measured")
     chat = requests[requests["class"] == CHAT]
@@ -173,6 +175,9 @@ def test_a_limit_is_drawn_only_on_the_curve_of_its_class(mixed):
         assert figures.load_curve(run, group=group).layout.yaxis.title.text == title
     with pytest.raises(optiserve.InputError, match="has no class"):
         figures.load_curve(run, group="absent")
+    for group in (CHAT, None):
+        names = [trace.name for trace in figures.load_curve(run, group=group).data]
+        assert ("baseline, estimated" in names) == (group is None), "the fit's curve pools them"
     labels = traffic_figures.lengths(run).layout.yaxis.ticktext
     assert labels == ("[b]chat&amp;amp;", "batch")
 

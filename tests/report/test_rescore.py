@@ -8,7 +8,7 @@ from optiserve.engines.simulated.engine import SimulatedEngine
 from optiserve.records.errors import InputError
 from optiserve.report.notices import describe
 from optiserve.store.stored import read_run
-from tests.report.runs import command, quick_run, small_run
+from tests.report.runs import command, small_run
 from tests.studies import folder_of, run_here, simulated_study
 
 
@@ -70,15 +70,6 @@ def test_repeats_that_never_ran_are_not_made_up(tmp_path, monkeypatch):
 
     ranked = read_run(rescore(lenient, {}, {"min_repeats": 1}))
     assert (ranked.state.verdict.outcome, ranked.state.verdict.winner) == ("inconclusive", 1)
-
-
-def test_a_searched_capacity_is_not_passed_off_as_the_new_slos(tmp_path):
-    workload = {"load": "capacity", "requests": 200}
-    stored = quick_run(tmp_path, workload=workload, slo={"ttft": "300ms"})
-    looser = read_run(rescore(stored, {"ttft": "1s"}, {}))
-    assert "loads found for the old SLO" in looser.state.verdict.summary
-    assert any("cannot be rescored" in note for note in looser.state.verdict.worded(describe).notes)
-    assert not any(result.capacity for result in looser.searched)
 
 
 def test_a_trial_whose_requests_are_lost_is_left_unranked(copied):

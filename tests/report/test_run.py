@@ -77,15 +77,15 @@ def test_a_profile_of_several_levels_gives_a_curve_with_its_knee_and_the_slo(tmp
     assert traces["SLO 5000 ms"].y == (5000, 5000)
 
 
-def test_a_burst_far_past_the_capacity_is_left_off_the_load_curve(tmp_path):
-    stored = quick_run(tmp_path, workload={"load": "capacity"}, tune=None)
+def test_a_burst_far_past_the_capacity_is_left_off_the_load_curve(fitted_copy):
+    stored = fitted_copy
     capacity = stored.baseline.capacity["workload"]
 
     def highest_with(rate):
         def change(result):
             probe = result.repeats[0]
             burst = replace(probe, levels=[replace(probe.levels[0], rate=rate)])
-            return replace(result, repeats=[burst, *result.repeats[1:]])
+            return replace(result, repeats=[burst, *result.repeats])
 
         run = optiserve.load_run(rewrite(stored, change).layout.folder)
         return max(figures.load_curve(run).data[0].x)
