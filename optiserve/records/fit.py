@@ -114,3 +114,5 @@ class CapacityEstimate:
     """One server's goodput and throughputs at that rate, and the study's latencies, by label."""
     agreement: list[Agreement] = field(default_factory=list)
     curve: list[SimulatedLoad] = field(default_factory=list)
+    gives_way: str | None = None
+    """For a mix, the class that sets the capacity."""

@@ -13,7 +13,7 @@ from optiserve.scoring.reading import Capacity
 from optiserve.traffic.workload import Traffic
 
 _CURVE: Sequence[float] = (0.2, 0.5, 0.7, 0.85, 1.1)
-"""An estimated load curve has a point at the capacity, and one at each of these multiples of it."""
+"""An estimated load curve has a point at each of these multiples of the capacity."""
 
 
 def figures_at(config: StudyConfig, traffic: Traffic, rate: float, at: Outcome) -> dict[str, float]:
@@ -40,8 +40,22 @@ def load_curve(
     load = LongLoad(traffic, requests, capacity.curve.load.seed, capacity.pace)
     rates = [multiple * capacity.rate for multiple in _CURVE if capacity.rate]
     outcomes = [load.send(fit.server, rate).corrected(fit.corrections) for rate in rates]
-    points = (each.point(config.slo) for each in (*outcomes, capacity.outcome))
+    outcomes.append(capacity.outcome)
+    if capacity.rate:
+        outcomes.append(capacity.just_over(fit.corrections))
+    points = (each.point(config.slo) for each in outcomes)
     return sorted(points, key=lambda point: point.rate)
+
+
+def gives_way(config: StudyConfig, fit: Fit, capacity: Capacity) -> str | None:
+    """Return the class of a mix that is furthest under its target just past the capacity."""
+    slo, over = config.slo, capacity.just_over(fit.corrections)
+    assert slo is not None
+    missed = over.missed(slo)
+    short = {
+        name: missed[own].mean() + slo.of(name).attainment for name, own in over.groups.items()
+    }
+    return max(short, key=short.__getitem__) if missed.any() else None
 
 
 def why_no_capacity(config: StudyConfig, idle: Outcome) -> Failure:

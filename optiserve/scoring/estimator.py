@@ -12,7 +12,7 @@ from optiserve.records.measurement import Measurement
 from optiserve.records.notices import Notice, TrialWarning
 from optiserve.records.traffic import Load
 from optiserve.scoring.classes import shortfall
-from optiserve.scoring.estimate import figures_at, load_curve, why_no_capacity
+from optiserve.scoring.estimate import figures_at, gives_way, load_curve, why_no_capacity
 from optiserve.scoring.load_size import Probe, backlog_for, requests_for
 from optiserve.scoring.metrics import summarize
 from optiserve.scoring.reading import (
@@ -157,7 +157,7 @@ class CapacityEstimator:
         attains = shortfall(summarize(measurement.levels, self._slo), self._slo) <= 0
         attains &= not measurement.abandoned
         holds = attains and probe.rate < _CLEARLY_OVER * found.rate
-        error = error_of(found, fit, probe.rate, peak_in_flight(observed))
+        error = error_of(found, fit, probe.rate, peak_in_flight(requests))
         self._readings.append(_Reading(probe.rate, found, error, fit, attains, holds))
 
         rate, error = self._combined()
@@ -200,6 +200,7 @@ class CapacityEstimator:
             figures_at(config, traffic, rate, best.capacity.outcome),
             list(self._agreement),
             load_curve(config, traffic, best.fit, best.capacity) if with_curve else [],
+            gives_way(config, best.fit, best.capacity),
         )
 
     @property

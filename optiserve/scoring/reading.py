@@ -1,13 +1,14 @@
 """What one real load says of a server's capacity, through a simulator that is fitted to it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from optiserve.config.study import StudyConfig
 from optiserve.records.fit import Agreement, CapacityEstimate, Fit
+from optiserve.records.request import Request
 from optiserve.scoring.capacity import LoadCurve
 from optiserve.scoring.long_load import LongLoad, Outcome, long_enough
 from optiserve.simulation.observed import Observed
@@ -55,6 +56,11 @@ class Capacity(Expectation):
     outcome: Outcome
     """A simulated load just under it, or the lightest one if it is 0."""
     curve: LoadCurve
+
+    def just_over(self, corrections: Mapping[str, float]) -> Outcome:
+        """Return the lightest load past the capacity that was simulated in finding it."""
+        over = (rate for rate in self.curve.outcomes if rate > self.rate)
+        return self.curve.at(min(over, default=self.outcome.rate)).corrected(corrections)
 
 
 def capacity_of(
@@ -112,10 +118,10 @@ def error_of(capacity: Capacity, fit: Fit, rate: float, peak: float) -> float:
     )
 
 
-def peak_in_flight(observed: Observed) -> int:
-    """Return the most requests that were in the server at once. One that was cut off never left."""
-    starts = np.array([session.start for session in observed.load.sessions])
-    ends = np.sort(starts + np.nan_to_num(observed.latencies["e2e"], nan=np.inf))
+def peak_in_flight(requests: Sequence[Request]) -> int:
+    """Return the most requests that were in the server at once."""
+    starts = np.sort([request.start for request in requests])
+    ends = np.sort([request.end for request in requests])
     return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts)).max())
 
 

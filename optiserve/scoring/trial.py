@@ -28,8 +28,9 @@ def score_trial(config: StudyConfig, evidence: Evidence) -> TrialResult:
     result, gives_way = _judged(config, evidence), {}
     for run in (each.name for each in config.benchmark.runs):
         spot = weak_spot((each for each in result.repeats if each.run == run), config.slo)
-        if spot and spot.group:
-            gives_way[run] = spot.group
+        estimate = evidence.estimates.get(run)
+        if group := (estimate and estimate.gives_way) or (spot and spot.group):
+            gives_way[run] = group
     return replace(result, gives_way=gives_way)
 
 
