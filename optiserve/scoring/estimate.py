@@ -82,7 +82,7 @@ def why_no_capacity(config: StudyConfig, idle: Outcome) -> Failure:
         tail = 1000 * float(np.nanquantile(seconds, attainment))
         cause = f"{share:.0%} of the requests{whose} miss slo.{name} of {1000 * limit:g} ms"
         cause += f" (p{100 * attainment:g} is about {tail:.4g} ms)"
-        cause += ". The longest requests need a looser SLO" if share < 1 else ""
+        cause += ", so the longest requests need a looser SLO" if share < 1 else ""
     return Failure(
         FailureKind.MISSED_SLO, f"no load meets the SLO: even on an idle server, {cause}"
     )

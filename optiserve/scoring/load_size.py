@@ -15,6 +15,8 @@ _SECONDS, _MOST_REQUESTS = 40, 1500
 _REQUESTS, _MOST_SECONDS = 80, 120
 """It has so many requests at least, unless that takes more than so many seconds."""
 _FEWEST_REQUESTS = 8
+_LOADS_IN_A_BUDGET = 45
+"""A study needs a dozen launches and fifteen loads, which may take a third of its time."""
 _BACKLOG_FACTOR = 1.5
 """A load is abandoned once its queue is so many times as long as the SLO could allow."""
 
@@ -26,6 +28,11 @@ class Probe:
     rate: float
     requests: int
     give_up: Backlog | None = None
+
+
+def load_seconds(budget: float | None) -> float | None:
+    """Return how long each load may be in a study with this budget."""
+    return budget and budget / _LOADS_IN_A_BUDGET
 
 
 def requests_for(workload: Workload, rate: float, latency: float, hurry: float | None) -> int:

@@ -104,7 +104,9 @@ class Outcome:
 
 def long_enough(traffic: Traffic, in_flight: float, *, rough: bool = False) -> int:
     """Return the requests that place the capacity of a server which holds so many at once."""
-    wanted = _TURNOVERS * in_flight if traffic.workload.fixed_lengths else _SIZES[-1]
+    # Conversations are drawn anew for each rate, which costs too much for the largest size.
+    varies = not traffic.workload.fixed_lengths and (traffic.profile.turns or 1) <= 1
+    wanted = _SIZES[-1] if varies else _TURNOVERS * in_flight
     requests = next((size for size in _SIZES if size >= wanted), _SIZES[-1])
     lap = traffic.profile.requests if traffic.workload.trace else None
     if lap and _LAPS * lap <= _SIZES[-1]:

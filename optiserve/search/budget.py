@@ -21,8 +21,6 @@ CLEAR_LEAD = 0.15
 """At ordinary noise, the first look at the reruns nearly always proves a gain as large as this."""
 SEARCH_SHARE = 0.7
 """The share of a budget that the finalists typically leave, on which racing looks ahead."""
-LOADS_IN_A_BUDGET = 45
-"""A study needs a dozen launches and fifteen loads, which may take a third of its time."""
 
 
 def trials_affordable(config: StudyConfig, results: Iterable[TrialResult], launches: int) -> float:
@@ -52,11 +50,6 @@ class Budget:
         self._now = now
         self._budget = config.optimization.budget or math.inf
         self._validation = config.analysis.finalist_validation
-
-    @property
-    def load_seconds(self) -> float | None:
-        """How long each load of a capacity search may be."""
-        return None if math.isinf(self._budget) else self._budget / LOADS_IN_A_BUDGET
 
     def has_room_for_trial(self) -> bool:
         """Return whether a whole trial fits before the time that is kept for the finalists."""

@@ -19,6 +19,7 @@ from optiserve.records.run import SearchEnd
 from optiserve.records.trial import Evidence, Trial, TrialResult
 from optiserve.records.verdict import Verdict
 from optiserve.records.worker import Worker
+from optiserve.scoring.load_size import load_seconds
 from optiserve.scoring.overload import find_overload
 from optiserve.scoring.verdict import best_of, decide
 from optiserve.search.budget import Budget
@@ -68,7 +69,7 @@ class _Loop:
 
     async def run(self) -> Verdict:
         if not self._run.searched and not self._run.missing:
-            self._run.update(load_seconds=self._budget.load_seconds)
+            self._run.update(load_seconds=load_seconds(self._config.optimization.budget))
         missing = [trial for trial in self._run.missing if trial.round is None]
         waiting = await self._consult(lambda: self._search.restore(self._run.searched, missing))
         self._record_refusals()

@@ -22,9 +22,8 @@ from optiserve.records.errors import InputError
 from optiserve.records.fit import Fit
 from optiserve.records.measurement import ServerFacts
 from optiserve.records.price import Price
-from optiserve.scoring.load_size import requests_for
+from optiserve.scoring.load_size import load_seconds, requests_for
 from optiserve.scoring.reading import first_guess
-from optiserve.search.budget import LOADS_IN_A_BUDGET
 from optiserve.search.space import Space
 from optiserve.simulation.server import MEMORY, SCHEDULING
 from optiserve.study.predictor import model_of, stand_in_planner
@@ -127,8 +126,7 @@ def _launch_seconds(
         elif own.workload.capacity:
             facts = ServerFacts(0.0, kv_cache_tokens=plan.kv_cache_tokens)
             found = first_guess(config, own, Fit(model_of(planner, launch, facts), {}), seed=0)
-            budget, rate = config.optimization.budget, found.rate or 1 / found.latency
-            hurry = budget and budget / LOADS_IN_A_BUDGET
+            hurry, rate = load_seconds(config.optimization.budget), found.rate or 1 / found.latency
             sought += requests_for(own.workload, rate, found.latency, hurry) / rate + found.latency
         else:
             rate = expected_score(step, own, None, plan.kv_cache_tokens) or math.inf

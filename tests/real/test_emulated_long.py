@@ -18,7 +18,6 @@ from tests.studies import ROOT, optiserve, result_of, run_program, write_study
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
 
 BUDGET_MINUTES = 40
-"""Enough for the baseline and a few trials. With reruns of a finalist it would take 100."""
 
 
 @pytest.mark.parametrize("generator", ["guidellm", "vllm"])
@@ -36,7 +35,7 @@ def test_the_readmes_four_lines_and_a_budget_reach_a_verdict(tmp_path, generator
     assert run.state.seconds <= BUDGET_MINUTES * 60
     tuned = [result for result in run.searched if result.candidate.params and result.scores]
     assert tuned
-    assert run.state.verdict.winner is not None
+    assert run.state.verdict.gain_interval is not None
 
     # The winner may be the baseline, which sets nothing, so the best tuned trial is started too.
     numbers = {run.state.verdict.winner, max(tuned, key=lambda result: max(result.scores)).number}

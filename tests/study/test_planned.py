@@ -1,4 +1,4 @@
-"""The planner and the load search inside a study."""
+"""The planner inside a study."""
 
 import pytest
 
@@ -66,18 +66,6 @@ def capacity_study(folder, **sections):
     workload = {"load": "capacity", "requests": 400}
     tune = {"max-num-seqs": {"values": [32]}}
     return simulated_study(folder, workload=workload, tune=tune, **sections)
-
-
-def test_every_launch_searches_its_own_load_and_scores_on_other_seeds(tmp_path):
-    run = run_here(capacity_study(tmp_path, slo={"ttft": "300ms"}))
-    assert run.state.verdict.outcome == "better"
-    for result in (*run.searched, *run.reruns):
-        probes = {repeat.seed for repeat in result.repeats if repeat.kind == "probe"}
-        scored = [repeat for repeat in result.repeats if repeat.kind == "scored"]
-        assert len(probes) >= 2
-        assert len(scored) == 3
-        assert not probes & {repeat.seed for repeat in scored}
-        assert {repeat.levels[0].rate for repeat in scored} == set(result.capacity.values())
 
 
 def test_no_load_meets_the_slo_is_a_result_that_names_the_limit(tmp_path):

@@ -65,8 +65,9 @@ def test_new_leaves_an_unfinished_run_alone_and_a_finished_run_is_not_reopened(s
 def test_a_budget_shortens_the_loads_and_raising_it_keeps_their_length(tmp_path):
     def study(budget):
         workload = {"prompt_tokens": 4096, "output_tokens": 2, "requests": None, "load": "capacity"}
+        search = {"budget": budget, "sampler": "grid"}
         return simulated_study(
-            tmp_path, workload=workload, slo={"ttft": "500ms"}, optimization={"budget": budget}
+            tmp_path, workload=workload, slo={"ttft": "500ms"}, optimization=search
         )
 
     def longest(run):
