@@ -120,7 +120,7 @@ class EmulatedServer:
         )
         self._limits = Limits(scheduler["max_num_seqs"], budget, blocks, facts.block_size)
         sizes = graphs["prefill_cudagraph_capture_token_sizes"] or graphs["cudagraph_capture_sizes"]
-        self._cost = _card_cost(card, budget, max(sizes))
+        self._cost = card_cost(card, budget, max(sizes))
         self._frontend = Frontend(SpeedConstants().request_seconds, facts.max_model_len)
 
     def compare(self, name: str, seed: int) -> Comparison:
@@ -157,7 +157,7 @@ def emulated(config: StudyConfig, environment: Mapping[str, str]) -> Iterator[Em
         yield EmulatedServer(config, engine, environment["EMULATED_CARD"])
 
 
-def _card_cost(name: str, token_budget: int, graph_tokens: int) -> StepCost:
+def card_cost(name: str, token_budget: int, graph_tokens: int) -> StepCost:
     """Return the card's step time for Qwen3-8B, taking the requests of a step as all alike."""
     cards = importlib.import_module("tests.emulated.card")
     card, layers, hidden, kv_width = cards.load_card(name), 36, 4096, 1024
