@@ -46,6 +46,8 @@ _OPENING = Probe(4.0, 12)
 """The first load where nothing is known of the machine's speed."""
 _LIGHT_REQUESTS, _LIGHT_IN_FLIGHT = 8, 0.4
 """The load that checks whether an idle server misses the SLO, and how many it keeps in flight."""
+_ERROR_OF_A_GLANCE = 0.3
+"""The least error of a capacity from either of those two, whose few requests any fit would suit."""
 _RETREAT, _MOST_ERRING = 0.4, 3
 """After a load with errors or with no records, the rate falls to this share, so many times."""
 _CLEARLY_OVER = 1.2
@@ -117,7 +119,11 @@ class CapacityEstimator:
             self._expected = capacity_of(*study, guess, self._seed, start.near, rough=True)
         if self._expected is None:
             requests = min(_OPENING.requests, self._workload.requests or _OPENING.requests)
-            return Probe(self._retreat_to or _OPENING.rate, max(requests, len(self._workload.mix)))
+            return Probe(
+                self._retreat_to or _OPENING.rate,
+                max(requests, len(self._workload.mix)),
+                is_glance=True,
+            )
         if self._readings:
             rate = self._combined()[0]
         else:
@@ -126,7 +132,9 @@ class CapacityEstimator:
         if not rate:
             self._went_light = True
             requests = max(_LIGHT_REQUESTS, len(self._workload.mix))
-            return Probe(self._retreat_to or _LIGHT_IN_FLIGHT / (latency or 1.0), requests)
+            return Probe(
+                self._retreat_to or _LIGHT_IN_FLIGHT / (latency or 1.0), requests, is_glance=True
+            )
         rate = self._retreat_to or rate
         requests = requests_for(self._workload, rate, latency, self._hurry)
         if self._scored or self._probes >= MOST_PROBES:
@@ -158,15 +166,15 @@ class CapacityEstimator:
         attains &= not measurement.abandoned
         holds = attains and probe.rate < _CLEARLY_OVER * found.rate
         error = error_of(found, fit, probe.rate, peak_in_flight(requests))
+        error = max(error, _ERROR_OF_A_GLANCE) if probe.is_glance else error
         self._readings.append(_Reading(probe.rate, found, error, fit, attains, holds))
 
         rate, error = self._combined()
         if not rate and (self._went_light or self._probes >= MOST_PROBES):
             self.failure = why_no_capacity(self._config, found.outcome)
-        near = rate and abs(math.log(probe.rate / rate)) <= max(_NEAR, min(error, 2 * _NEAR))
-        is_whole = probe.requests == self._workload.requests or probe.give_up or self._scored
-        is_last = rate and self._probes >= MOST_PROBES
-        if is_scored := bool(((near and is_whole) or is_last) and not measurement.abandoned):
+        reach = math.inf if self._probes >= MOST_PROBES else max(_NEAR, min(error, 2 * _NEAR))
+        is_whole = not (probe.is_glance or measurement.abandoned)
+        if is_scored := is_whole and rate > 0 and abs(math.log(probe.rate / rate)) <= reach:
             self._scored.append(found.rate or rate)
         else:
             self._probes += 1

@@ -28,6 +28,8 @@ class Probe:
     rate: float
     requests: int
     give_up: Backlog | None = None
+    is_glance: bool = False
+    """Whether it has only a few requests, to see roughly how fast the server is."""
 
 
 def load_seconds(budget: float | None) -> float | None:

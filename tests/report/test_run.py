@@ -14,7 +14,7 @@ def test_the_frames_agree_with_each_other(finished):
     run = optiserve.load_run(finished.layout.folder.parent)
     assert (run.folder, run.status, run.verdict.winner) == (finished.layout.folder, "completed", 3)
     assert list(run.trials["tune.max-num-seqs"][1:]) == [4, 16, 32]
-    assert set(run.finalists.trial) == {0, 2, 3}
+    assert set(run.finalists.trial) == {0, 3}
 
     repeats = run.repeats[run.repeats["round"].isna()]
     assert list(repeats.groupby("trial").goodput.mean()) == pytest.approx(list(run.trials.score))

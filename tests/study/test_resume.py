@@ -73,8 +73,8 @@ def test_a_budget_shortens_the_loads_and_raising_it_keeps_their_length(tmp_path)
     def longest(run):
         return max(repeat.seconds for result in run.searched for repeat in result.repeats)
 
-    first = run_here(study("6m"))
-    assert first.state.seconds <= 360
+    first = run_here(study("4m"))
+    assert first.state.seconds <= 240
     more = run_here(study("10h"), resume=first.layout.folder)
     assert len(more.searched) > len(first.searched)
     assert longest(more) < longest(run_here(study("10h"), new=True)) / 3
