@@ -54,7 +54,8 @@ format: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.search "$(DATA)"
-	$(BIN)/python -m benchmarks.one_hour "$(DATA)"
+	$(BIN)/python -m benchmarks.fit_on_gpus "$(DATA)"
+	$(BIN)/python -m benchmarks.one_hour "$(DATA)" --jobs 2
 
 bench-overhead: $(READY) $(VLLM)
 	$(WITH_VLLM) $(BIN)/python -m benchmarks.overhead

@@ -201,6 +201,8 @@ class _Loop:
         done = sum(map(uses_a_trial, self._run.searched))
         planned = self._search.planned
         left = None if planned is None else max(0, planned - done)
+        if self._config.is_guided and self._config.optimization.least_gain:
+            planned, left = None, 1  # It may end after any trial, and mostly does after a few.
         self._announce("search", done, planned, self._budget.search_left(left))
 
     def _announce(self, stage: str, done: int, planned: int | None, seconds: float | None) -> None:
