@@ -1,11 +1,14 @@
 """Where the finalists stand after some reruns: which can still win, and by how much."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 
 from optiserve.config.study import StudyConfig
+from optiserve.records.candidate import BASELINE
 from optiserve.records.trial import TrialResult
-from optiserve.scoring.gain import ERROR_RATE, Gain, Sample, gains
+from optiserve.scoring.gain import ERROR_RATE, SMALLEST_GAIN, Gain, Sample, gains
+from optiserve.scoring.noise import LogVariance, log_score
 from optiserve.scoring.quality import check_output, lossy_differences
 
 FEWEST_ROUNDS = 2
@@ -28,7 +31,7 @@ class Standings:
         """The finalists that can win, by trial number."""
         self.objections: dict[int, str] = {}
         """Why each of the others cannot."""
-        candidates = {result.number: result.candidate for result in searched}
+        self._candidates = candidates = {result.number: result.candidate for result in searched}
         for number in dict.fromkeys(r.number for r in self._reruns if not r.trial.is_baseline):
             launches = self.launches(number)
             lossy = number in candidates and lossy_differences(config, candidates[number])
@@ -43,18 +46,37 @@ class Standings:
 
     @property
     def leader(self) -> int | None:
-        """The finalist with the best mean score, among those that can win."""
+        """The best finalist by mean score, of those that can win and earn their changes."""
         pick = max if self._config.objectives[0].maximize else min
-        return pick(self.held, key=lambda number: fmean(self.held[number].scores), default=None)
+        earned = (n for n in self.held if not any(self._yields(n, other) for other in self.held))
+        return pick(earned, key=lambda number: fmean(self.held[number].scores), default=None)
+
+    def _yields(self, number: int, simpler: int) -> bool:
+        """Return whether a finalist only adds settings to another's, for no gain that shows.
+
+        Each added setting must gain `SMALLEST_GAIN`, and all of them a standard error.
+        """
+        pair = (self._candidates.get(each, BASELINE) for each in (number, simpler))
+        own, fewer = ({**each.params, **each.env} for each in pair)
+        if not (0 < len(fewer) < len(own) and all(own.get(x) == fewer[x] for x in fewer)):
+            return False
+        ours, theirs = self.held[number].scores, self.held[simpler].scores
+        lead = fmean(map(log_score, ours)) - fmean(map(log_score, theirs))
+        samples = [Sample.of(self.control), *self.held.values()]
+        variance = LogVariance.pooled(sample.scores for sample in samples).variance
+        error = math.sqrt(variance * (1 / len(ours) + 1 / len(theirs)))
+        bar = max(SMALLEST_GAIN * (len(own) - len(fewer)), error)
+        return (lead if self._config.objectives[0].maximize else -lead) < bar
 
     def best_gain(self) -> Gain | None:
-        """Return the largest gain, or None if the baseline or every finalist has no score."""
+        """Return the leader's gain, or None if the baseline or every finalist has no score."""
         baseline = Sample.of(self.control)
         if not baseline.scores or not self.held:
             return None
         tried = len(self.held) + len(self.objections)
         rate = error_rate(self._config, max(rerun.trial.round or 0 for rerun in self._reruns))
-        return gains(baseline, self.held, self._config.objectives[0].maximize, tried, rate)[0]
+        found = gains(baseline, self.held, self._config.objectives[0].maximize, tried, rate)
+        return next(gain for gain in found if gain.finalist == self.leader)
 
 
 def error_rate(config: StudyConfig, rounds: int) -> float:

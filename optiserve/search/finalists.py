@@ -1,15 +1,24 @@
 """Which trials earn a rerun."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
+from optiserve.scoring.gain import SMALLEST_GAIN
 from optiserve.scoring.noise import Noise
 from optiserve.search.history import History, Observation
 from optiserve.search.space import Space
 
-PRICE_OF_A_CHANGE = 0.01
+PRICE_OF_A_CHANGE = SMALLEST_GAIN
 """A setting must gain this share to be worth leaving the baseline's value."""
+
+
+class Beliefs(NamedTuple):
+    """The utilities of some trials, and the standard error of a difference between two."""
+
+    utilities: np.ndarray
+    error: float
 
 
 def rank_finalists(history: History) -> list[Observation]:
@@ -35,18 +44,26 @@ def rank_finalists(history: History) -> list[Observation]:
 
 
 def least_change_first(
-    ranked: list[Observation], space: Space, history: History
+    ranked: list[Observation], space: Space, beliefs: Beliefs
 ) -> list[Observation]:
     """Rank finalists again with a price on each changed setting.
 
     One that only adds changes to a better one's is left out, or noise in the reruns might pick it.
+    One that leads such a simpler finalist by less than a standard error comes after it.
     """
     changes = [space.changes(seen.point or ()).items() for seen in ranked]
-    worth = history.utilities(ranked)[:, 0] - PRICE_OF_A_CHANGE * np.array([*map(len, changes)])
+    worth = beliefs.utilities - PRICE_OF_A_CHANGE * np.array([*map(len, changes)])
     kept: list[int] = []
     for row in np.argsort(-worth, kind="stable").tolist():
-        if not any(changes[better] < changes[row] for better in kept if changes[better]):
-            kept.append(row)
+        if any(changes[better] < changes[row] for better in kept if changes[better]):
+            continue
+        unproven = (
+            place
+            for place, other in enumerate(kept)
+            if changes[row] and changes[row] < changes[other]
+            if beliefs.utilities[other] - beliefs.utilities[row] < beliefs.error
+        )
+        kept.insert(next(unproven, len(kept)), row)
     return [ranked[row] for row in kept]
 
 

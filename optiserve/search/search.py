@@ -179,7 +179,8 @@ class Search:
         config = self._config
         if trial.is_baseline or trial.round is not None:
             return None
-        if config.benchmark.racing and len(config.objectives) == 1:
+        names_repeats = config.scores_capacity and config.benchmark.precision is None
+        if config.benchmark.racing and len(config.objectives) == 1 and not names_repeats:
             validation = config.analysis.finalist_validation
             top_k = validation.top_k if validation else 1
             rise = partial(self._rise, trial, scores)
@@ -192,7 +193,8 @@ class Search:
         """Return the best tuned trials, best first; with several objectives, from the front."""
         config, ranked = self._config, rank_finalists(self._history)
         if config.engine.capabilities.has_model and len(config.objectives) == 1:
-            ranked = least_change_first(ranked, self._space, self._history)
+            beliefs = self._sampler.beliefs(self._history, ranked)
+            ranked = least_change_first(ranked, self._space, beliefs)
         return [self._results[seen.number] for seen in ranked[:top_k]]
 
     def _screened(self, candidate: Candidate) -> str | None:

@@ -148,3 +148,18 @@ def test_an_output_check_that_could_not_be_made_does_not_ask_for_keys_that_are_s
     )
     assert "Accuracy was not tested" in note
     assert "needs a baseline" in note
+
+
+@pytest.mark.parametrize(
+    ("added", "winner"),
+    [([14.05, 14.15], 1), ([13.8, 14.8], 1), ([14.8, 14.9], 2)],
+    ids=["under 1%", "within the noise", "clear"],
+)
+def test_an_added_setting_wins_only_if_it_earns_its_place(added, winner):
+    params = {0: {}, 1: {"max-num-seqs": 64}, 2: {"max-num-seqs": 64, "block-size": 32}}
+    searched = [replace(launch(n, 10.0), trial=Trial(n, Candidate(params[n]))) for n in params]
+
+    verdict = verdict_of({0: [10.0, 10.1], 1: [14.0, 14.1], 2: added}, searched)
+
+    assert (verdict.outcome, verdict.winner) == ("better", winner)
+    assert verdict.gain == pytest.approx(0.398 if winner == 1 else 0.478, abs=0.002)

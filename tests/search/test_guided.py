@@ -108,3 +108,25 @@ def test_a_favourite_that_crashes_gives_way_to_the_next_best():
 
 def test_named_trials_are_all_launched():
     assert len(play(peak_at(512), peak_at(512), trials=15)[1]) == 15
+
+
+def test_luck_does_not_put_a_limit_that_never_binds_into_the_pick():
+    def truth(settings):
+        return peak_at(512)(settings) * (1.03 if settings[SEQS] == 64 else 1)
+
+    search, tried = play(peak_at(512), truth, trials=25)
+
+    assert any((each.get(BUDGET), each.get(SEQS)) == (512, 64) for each in tried)
+    assert search.finalists(1)[0].candidate.params == {BUDGET: 512}
+
+
+def test_a_slight_lead_puts_the_simpler_finalist_first_and_keeps_both():
+    def truth(settings):
+        return peak_at(512)(settings) * (1.018 if settings[MODE] == "interactivity" else 1)
+
+    search, _ = play(peak_at(512), truth)
+
+    assert [each.candidate.params for each in search.finalists(2)] == [
+        {BUDGET: 512},
+        {BUDGET: 512, MODE: "interactivity"},
+    ]

@@ -1,5 +1,6 @@
 """The `auto` sampler where a fitted simulator scores the space, and trials teach what it misses."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from scipy.special import ndtr
 from optiserve.records.notices import Notice, StopReason
 from optiserve.search.acquisition import Acquisition, chance_of_working
 from optiserve.search.axis import INACTIVE
+from optiserve.search.finalists import PRICE_OF_A_CHANGE, Beliefs
 from optiserve.search.gaussian_process import Inputs
 from optiserve.search.history import History, Observation
 from optiserve.search.prior_scores import PriorScores
@@ -23,6 +25,8 @@ _LAUNCH_NOISE = 0.015
 """The relative scatter of a capacity between launches, beside the error of its estimate."""
 _UNLIKELY = 0.05
 """The search ends when no candidate has this chance of gaining `optimization.least_gain`."""
+_TRIALS_WITHOUT_HOPE = 3
+"""Where the forecast expects nothing to serve, so many trials may prove it wrong."""
 _EARLIER_RUN = 0.015
 """The utility that is expected for each standard deviation of an earlier run's scores."""
 
@@ -38,6 +42,10 @@ class _Outlook(NamedTuple):
     """The chance that each works at all."""
     is_followed: np.ndarray
     """Whether each changes only settings that the forecast is trusted on."""
+    is_simpler: np.ndarray
+    """Whether each is the best trial less some changes that are not expected to earn a place."""
+    believed: dict[int, float]
+    """By trial number, the utility that is expected once the luck of its launch is taken out."""
 
     def chance(self, gain: float) -> np.ndarray:
         return np.asarray(ndtr((self.lead - gain) / self.deviation) * self.working)
@@ -54,7 +62,20 @@ class GuidedAcquisition(Acquisition):
     def best_chance(self, history: History, gain: float) -> float:
         """Return the highest chance that any untried point has of gaining so much."""
         outlook = self._outlook(history)
-        return 1.0 if outlook is None else float(outlook.chance(gain).max(initial=0.0))
+        if outlook is None:
+            return float(not self._is_hopeless(history))
+        return float(np.where(outlook.is_simpler, 1.0, outlook.chance(gain)).max(initial=0.0))
+
+    def believed(self, history: History) -> dict[int, float]:
+        """Return, by trial number, the utility that the forecast and all trials suggest."""
+        outlook = self._outlook(history)
+        return outlook.believed if outlook else {}
+
+    def _is_hopeless(self, history: History) -> bool:
+        """Return whether the forecast expects nothing to serve, and trials have borne that out."""
+        tried = [seen for seen in history.observations if seen.launched and not seen.crashed]
+        is_borne_out = len(tried) > _TRIALS_WITHOUT_HOPE and not any(s.feasible for s in tried)
+        return self._forecast.is_ready and is_borne_out
 
     def _rank(self, history: History, rng: np.random.Generator) -> tuple[list[Point], float]:
         outlook = self._outlook(history)
@@ -65,7 +86,7 @@ class GuidedAcquisition(Acquisition):
         # The forecast's own favourite goes first, so that other settings' effects are told from it.
         is_first = not history.running and not any(seen.point for seen in history.observations)
         favoured = is_first & outlook.is_followed & (outlook.chance(0.0) >= 2 * _UNLIKELY)
-        order = np.lexsort((-outlook.lead, -merit / cost, ~favoured))
+        order = np.lexsort((-outlook.lead, -merit / cost, ~(favoured | outlook.is_simpler)))
         return [outlook.points[row] for row in order], float(merit.max())
 
     def _outlook(self, history: History) -> _Outlook | None:
@@ -90,14 +111,18 @@ class GuidedAcquisition(Acquisition):
         both, new = [*points, *map(where, scored)], len(points)
         x, features = space.coordinates(both), shortlist.features(both)
         expected = features[:, 0] + _EARLIER_RUN * self._earlier.at(both, x).priors.sum(axis=1)
-        worth = expected - [shortlist.price(point) for point in both]
+        # Against the baseline, the least gain that is asked for is the first change's price.
+        prices = np.maximum([shortlist.price(point) for point in both], PRICE_OF_A_CHANGE)
+        worth = expected - prices
         risks = self._feasibility_models(history, rng)
         working = chance_of_working(risks, Inputs.without_priors(x))[:new]
         is_followed = np.array([shortlist.trusted[[*space.changes(p)]].all() for p in points], bool)
         if not scored:
             # With no trial to beat, whatever is expected to serve is a gain.
             lead = worth - worth.min(initial=np.inf)
-            return _Outlook(points, lead, np.ones(new), working, is_followed)
+            return _Outlook(
+                points, lead, np.ones(new), working, is_followed, np.zeros(new, bool), {}
+            )
 
         noise = np.array([_LAUNCH_NOISE**2 + seen.error**2 for seen in scored])
         running = [p for p in history.running.values() if np.isfinite(shortlist.utility(p))]
@@ -106,7 +131,11 @@ class GuidedAcquisition(Acquisition):
         worth += residuals.mean(features)
         best = new + int(np.argmax(worth[new:]))
         deviation = residuals.deviation(features[:new], features[best])
-        return _Outlook(points, worth[:new] - worth[best], deviation, working, is_followed)
+        lead, changes = worth[:new] - worth[best], space.changes(both[best]).items()
+        fewer = [bool(own) and own.items() < changes for own in map(space.changes, points)]
+        believed = {s.number: float(x) for s, x in zip(scored, (worth + prices)[new:], strict=True)}
+        is_simpler = np.array(fewer, bool) & (lead > 0)
+        return _Outlook(points, lead, deviation, working, is_followed, is_simpler, believed)
 
 
 class GuidedSampler(DefaultSampler):
@@ -121,6 +150,12 @@ class GuidedSampler(DefaultSampler):
 
     def expected_rise(self, history: History, trials: float, rng: np.random.Generator) -> float:
         return 0.0
+
+    def beliefs(self, history: History, trials: Sequence[Observation]) -> Beliefs:
+        believed, own = self._guided.believed(history), history.utilities(trials)[:, 0]
+        utilities = [believed.get(seen.number, x) for seen, x in zip(trials, own, strict=True)]
+        error = max((seen.error for seen in trials[:2]), default=0.0)
+        return Beliefs(np.array(utilities), math.sqrt(2) * math.hypot(_LAUNCH_NOISE, error))
 
     def reason_to_stop(self, history: History, trials: int | None) -> Notice | None:
         if self._least_gain is None or not history.asked:

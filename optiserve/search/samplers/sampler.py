@@ -1,13 +1,14 @@
 """The interface between the search and its samplers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from optiserve.records.notices import Notice, StopReason
-from optiserve.search.history import History
+from optiserve.search.finalists import Beliefs
+from optiserve.search.history import History, Observation
 from optiserve.search.space import Point, Space
 
 
@@ -40,6 +41,10 @@ class Sampler(ABC):
     def reason_to_stop(self, history: History, trials: int | None) -> Notice | None:
         """Return why more trials are unlikely to pay, or None if they may."""
         return None
+
+    def beliefs(self, history: History, trials: Sequence[Observation]) -> Beliefs:
+        """Return what these trials are taken to be worth, by which finalists are ranked."""
+        return Beliefs(history.utilities(trials)[:, 0], 0.0)
 
     def state(self) -> dict[str, Any] | None:
         """Return, as JSON values, what a resumed study needs in order to propose the same."""
