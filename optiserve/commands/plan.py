@@ -174,7 +174,9 @@ def _plan(question: Question) -> Answer:
         found.space = propose_space(question.config(), planner, gpus or 1, question.flags)
     if question.study:
         study = question.config().with_tune(found.space)
-        found.price = estimate_price(study, planner, question.traffic)
+        found.price = estimate_price(
+            study, planner, question.traffic, [question.hardware.count or 0]
+        )
     return found
 
 

@@ -104,7 +104,7 @@ def preview(config: StudyConfig) -> Preview:
         [redactor.text(" ".join(notice.splitlines())) for notice in dict.fromkeys(notices)],
         None
         if is_cpu_build(version)
-        else estimate_price(config, planner, traffic, len(slots) or 1),
+        else estimate_price(config, planner, traffic, [len(slot.devices) for slot in slots]),
     )
 
 

@@ -144,8 +144,9 @@ def run_session(
         )
         make_latest(run.layout, notify)
         observer.opened(config, run.layout.folder, len(run.searched))
+        sizes = [len(slot.devices) for slot in slots]
         if not run.searched and (
-            price := estimate_price(config, predictor.planner, traffic, len(slots))
+            price := estimate_price(config, predictor.planner, traffic, sizes)
         ):
             observer.priced(price)
 

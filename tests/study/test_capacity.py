@@ -102,7 +102,7 @@ def test_a_study_gets_the_trials_repeats_and_requests_that_it_names(tmp_path):
         tmp_path,
         tune=SPACE,
         optimization={"trials": 4},
-        benchmark={"repeats": 2, "racing": False},
+        benchmark={"repeats": 2},
         analysis=NO_RERUNS,
     )
     study["workload"]["requests"] = 70
@@ -161,3 +161,21 @@ def test_a_rate_far_out_of_reach_still_shows_the_capacity(guided, tmp_path):
     carried = float(re.search(r"carries about ([\d.]+) of the 60", run.state.verdict.summary)[1])
     assert carried == pytest.approx(guided[1].baseline.capacity["workload"], rel=0.15)
     assert not run.baseline.capacity
+
+
+def test_an_slo_that_an_idle_server_misses_ends_the_search_after_a_few_trials(tmp_path):
+    slo, search = {"tpot": "2ms"}, {"budget": "10h"}
+    run = run_here(capacity_study(tmp_path, slo=slo, tune=SPACE, optimization=search))
+
+    assert run.state.verdict.outcome == "no_result"
+    assert len(tuned(run)) == 3
+
+
+def test_the_price_counts_only_layouts_that_a_worker_can_hold(tmp_path):
+    def price(**tune):
+        engine = {"kind": "simulated", "gpu": "H100", "count": 2}
+        return preview(parse_config(capacity_study(tmp_path, engine=engine, tune=tune))).price
+
+    layouts = {"tensor-parallel-size": [1, 2], "data-parallel-size": [1, 2]}
+
+    assert price(**layouts).launches == price(**{"max-num-seqs": [8, 16]}).launches
