@@ -28,6 +28,7 @@ class TrialWarning(_Kind):
     GPU_SHARED = auto()
     KERNELS_OFF = auto()
     POOR_FIT = auto()
+    TOUCHY_CAPACITY = auto()
     SHORT_LOADS = auto()
     """This and `FEW_REQUESTS` are met only in runs that searched the load with no simulator."""
     UNFILLED = auto()

@@ -36,6 +36,9 @@ WORDS: dict[NoticeKind, str] = {
     TrialWarning.POOR_FIT: "The fitted simulator does not reproduce this server well, so after "
     "{loads:#load} its capacity is still uncertain by {error:.0%} (one standard error). Its speed "
     "may wander, or the API server or speculation may set its pace.",
+    TrialWarning.TOUCHY_CAPACITY: "The fitted simulator reproduces this server's loads, but after "
+    "{loads:#load} its capacity is still uncertain by {error:.0%} (one standard error). A limit "
+    "may lie so close to an idle server's latency that a small change in speed moves it far.",
     TrialWarning.UNFILLED: "workload.requests ({requests}) is too few to fill the server at "
     "{rate:.3g} requests/s, so that capacity rests on the simulator. Raise it, or leave it out.",
     TrialWarning.SHORT_LOADS: "The budget leaves time for {requests} requests a load, which place "

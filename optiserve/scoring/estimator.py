@@ -219,7 +219,9 @@ class CapacityEstimator:
         rate, error = self._combined()
         found = []
         if error > POOR_FIT:
-            found.append(TrialWarning.POOR_FIT(error=error, loads=len(self._readings)))
+            is_reproduced = all(each.fit.misfit < LEAST_ERROR for each in self._readings)
+            kind = TrialWarning.TOUCHY_CAPACITY if is_reproduced else TrialWarning.POOR_FIT
+            found.append(kind(error=error, loads=len(self._readings)))
         requests = self._workload.requests
         if requests is not None and requests < FEWEST_LATENCIES * self._expected.in_flight:
             found.append(TrialWarning.UNFILLED(requests=requests, rate=rate))
