@@ -63,9 +63,10 @@ def test_a_rate_is_one_poisson_stream_from_several_senders(guidellm, standin):
 @pytest.mark.slow
 def test_guidellm_s_own_poisson_profile_is_mended_too(guidellm, standin):
     with serve(standin, "--max-num-seqs", "64") as url:
-        options = passed({"kind": "poisson", "rate": 100}, max_requests=150)
+        options = passed({"kind": "poisson", "rate": 100}, max_requests=300)
         (level,) = guidellm.run(url, options).levels
-    assert_poisson(scheduled(level), 100)
+    # Senders book arrivals ahead, so those near the end may be left unused by a sender that lags.
+    assert_poisson(scheduled(level)[:150], 100)
 
 
 def test_fault_15_requests_cancelled_at_the_deadline_are_cut_off(guidellm, standin):
