@@ -44,7 +44,8 @@ class Benchmark:
                 f"{references.capacity(best):.4g} ({references.gain(best):+.1%}) with {best}",
                 flush=True,
             )
-        for budget in _BUDGETS if 1 in items or 2 in items else _BUDGETS[:1]:
+        has_target = study.most_minutes and (1 in items or 2 in items)
+        for budget in _BUDGETS if has_target else _BUDGETS[:1]:
             print(f"  {study.name}, {f'budget {budget}' if budget else 'no budget'}", flush=True)
             answers = self._answers(study, budget, self._seeds, references)
             if 1 in items or 2 in items:
