@@ -1,5 +1,6 @@
 """From the finalists' fresh reruns to the study's answer."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -143,7 +144,7 @@ def _from_gain(config: StudyConfig, gain: Gain, baseline: int) -> Verdict:
         effect = f"{change}, a gain of {gain.estimate:+.1%}"
     if gain.interval is None:
         summary = (
-            f"Inconclusive: trial {gain.finalist} measured {effect}, "
+            f"Inconclusive: trial {gain.finalist} scored {effect}, "
             "but one round of reruns gives no interval."
         )
         winner = gain.finalist if gain.estimate > 0 else baseline
@@ -152,16 +153,27 @@ def _from_gain(config: StudyConfig, gain: Gain, baseline: int) -> Verdict:
     low, high = gain.interval
     effect += f" (95% interval {low:+.1%} to {high:+.1%})"
     if gain.estimate < SMALLEST_GAIN:
-        summary = f"Keep the baseline: the best finalist, trial {gain.finalist}, measured {effect}."
+        summary = f"Keep the baseline: the best finalist, trial {gain.finalist}, scored {effect}."
         return Verdict("keep_baseline", baseline, summary, gain.estimate, gain.interval)
     if gain.is_proven:
         summary = f"Trial {gain.finalist} is better than the baseline: {effect}."
         return Verdict("better", gain.finalist, summary, gain.estimate, gain.interval)
-    doubt = "noise could explain; more analysis.finalist_validation.rounds would tell"
-    if gain.estimate < gain.least_provable:
-        doubt = "the error of the estimated scores could explain; more rounds would not lessen that"
-    summary = f"Inconclusive: trial {gain.finalist} measured {effect}, which {doubt}."
+    summary = f"Inconclusive: trial {gain.finalist} scored {effect}, which {_doubt(gain, high)}."
     return Verdict("inconclusive", gain.finalist, summary, gain.estimate, gain.interval)
+
+
+def _doubt(gain: Gain, high: float) -> str:
+    """Say what could explain a gain whose interval ends at `high`, and if more rounds help."""
+    if gain.estimate >= gain.least_provable:
+        return "noise could explain; more analysis.finalist_validation.rounds would tell"
+    # The shared error and the scatter between launches add up in squares, on a log scale.
+    margin = math.log1p(high) - math.log1p(gain.estimate)
+    if math.log1p(gain.least_provable) ** 2 > margin**2 / 2:
+        return "the error of the estimated scores could explain; more rounds would not lessen that"
+    return (
+        "the scatter between launches could explain; "
+        "more analysis.finalist_validation.rounds would narrow the interval"
+    )
 
 
 def _why_nothing(config: StudyConfig, searched: Sequence[TrialResult]) -> str:
