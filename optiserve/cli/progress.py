@@ -20,7 +20,7 @@ from optiserve.records.trial import Repeat, Trial, TrialResult
 from optiserve.report.estimates import source_word
 from optiserve.report.facts import run_suffix
 from optiserve.report.notices import describe
-from optiserve.report.wording import duration, listing, price_text
+from optiserve.report.wording import count, duration, listing, price_text
 from optiserve.study.observer import Observer, Standing
 
 _STATE_STYLES = {"complete": "green", "pruned": "yellow", "failed": "red"}
@@ -61,7 +61,8 @@ class PlainProgress(Observer):
         self._config = config
         self._activities.clear()
         kind = "" if config.engine.capabilities.measures else f"{config.engine.kind.upper()} "
-        verb = f"goes on after {finished_trials} trials in" if finished_trials else "starts in"
+        done = count(finished_trials, "trial")
+        verb = f"goes on after {done} in" if finished_trials else "starts in"
         self._print(f"{kind}Study {config.experiment.name} {verb} {folder}", style="bold")
         for name, dimension in config.tune.items():
             if dimension.reason:

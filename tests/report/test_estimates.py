@@ -91,6 +91,13 @@ def test_progress_tells_a_load_from_an_estimate(fitted):
     assert result.startswith("baseline: estimated goodput {} req/s (capacity {} ".format(*figures))
 
 
+@pytest.mark.parametrize(("done", "words"), [(1, "1 trial"), (2, "2 trials")])
+def test_progress_counts_the_trials_that_a_study_goes_on_after(fitted, done, words):
+    console = Console(file=io.StringIO())
+    PlainProgress(fitted.config, console).opened(fitted.config, fitted.layout.folder, done)
+    assert f"goes on after {words} in" in console.file.getvalue()
+
+
 def test_a_curve_is_the_fits_and_each_load_is_a_point(fitted):
     traces = {trace.name: trace for trace in figures.load_curve(Run(fitted)).data}
     curve, points = traces["baseline, estimated"], traces["baseline, simulated"]
