@@ -20,7 +20,7 @@ from optiserve.report.comparison import Arm, compare, mean
 from optiserve.report.diagnosis import diagnose
 from optiserve.report.estimates import launch_capacity, load_sent, scores_are_estimates, source_word
 from optiserve.report.export import launch_command
-from optiserve.report.facts import gpu_time_text, run_suffix
+from optiserve.report.facts import gpu_time_text, latency_load_text, run_suffix
 from optiserve.report.notices import describe
 from optiserve.report.tables import latency_reading
 from optiserve.report.wording import number
@@ -99,7 +99,9 @@ def print_summary(stored: StoredRun) -> None:
 
 
 def _fit_notes(stored: StoredRun) -> Iterator[tuple[str, str]]:
-    """Yield what the tables' estimates are and how good the fit was, each with its style."""
+    """Yield notes on the tables' loads, their estimates and the fit, each with its style."""
+    if latency_load := latency_load_text(stored):
+        yield f"\n{latency_load}", ""
     if scores_are_estimates(stored):
         yield f"\n{_LEGEND.format(source_word(stored.config))}", "dim"
     if summary := fit_summary(stored):

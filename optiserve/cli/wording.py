@@ -3,7 +3,7 @@
 from optiserve.config.study import StudyConfig
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import compare
-from optiserve.report.estimates import arm_capacity, launch_capacity
+from optiserve.report.estimates import arm_capacity, launch_capacity, own_load_suffix
 from optiserve.report.facts import run_suffix
 from optiserve.report.wording import listing, number
 from optiserve.scoring.figures import score_unit
@@ -16,6 +16,7 @@ def score(config: StudyConfig, result: TrialResult) -> str:
     runs = len(config.benchmark.runs)
     return ", ".join(
         f"{kind}{objective.label} {number(value)} {score_unit(objective, runs)}".rstrip()
+        + own_load_suffix(config, objective)
         for objective, value in zip(config.objectives, result.values, strict=False)
     )
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
+from optiserve.config.metrics import lower_is_better
+from optiserve.config.optimization import Objective
 from optiserve.config.study import StudyConfig
 from optiserve.records.fit import CapacityEstimate
 from optiserve.records.trial import TrialResult
@@ -48,6 +50,20 @@ def scores_are_estimates(stored: StoredRun) -> bool:
 def shares_one_load(stored: StoredRun) -> bool:
     """Return whether one launch's capacity only served to set the load of all trials."""
     return not stored.config.scores_capacity and any(each.estimates for each in stored.searched)
+
+
+def common_rate(stored: StoredRun, run: str) -> float | None:
+    """Return the rate that all trials were scored at in a capacity run, if they share one."""
+    if not shares_one_load(stored) or run not in stored.config.benchmark.capacity_runs:
+        return None
+    repeats = (repeat for result in stored.searched for repeat in result.repeats)
+    return next((r.levels[0].rate for r in repeats if (r.run, r.kind) == (run, "scored")), None)
+
+
+def own_load_suffix(config: StudyConfig, objective: Objective) -> str:
+    """Return the words that follow a latency objective which each trial has at another load."""
+    is_own = config.scores_capacity and lower_is_better(objective.metric)
+    return " at its own capacity" if is_own else ""
 
 
 def estimate_of(result: TrialResult, run: str) -> CapacityEstimate | None:

@@ -8,10 +8,14 @@ from optiserve.config.distribution import Distribution
 from optiserve.config.slo import Slo
 from optiserve.config.study import StudyConfig
 from optiserve.config.workload import Workload
+from optiserve.report.estimates import common_rate, own_load_suffix
 from optiserve.report.notices import describe
 from optiserve.report.wording import count, duration, listing, number, percent, setting
 from optiserve.store.result import gpu_seconds
 from optiserve.store.stored import StoredRun
+
+_COMMON_LOAD = "80% of the first launch's capacity"
+"""The load at which a study compares latencies, if that is its first objective."""
 
 
 def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
@@ -19,10 +23,10 @@ def setup(stored: StoredRun) -> dict[str, list[tuple[str, str]]]:
     config, state = stored.config, stored.state
     ends_early = bool(config.benchmark.precision and any(r.estimates for r in stored.searched))
     study = [("model", config.model), ("SLO", slo_text(config) or "none")]
-    study += [(run.name, load_text(run)) for run in config.benchmark.runs]
+    study += [(run.name, load_text(stored, run)) for run in config.benchmark.runs]
     study += [
-        ("maximises" if objective.maximize else "minimises", objective.label)
-        for objective in config.objectives
+        ("maximises" if each.maximize else "minimises", each.label + own_load_suffix(config, each))
+        for each in config.objectives
     ]
     study += [
         ("sampler", config.optimization.sampler),
@@ -80,17 +84,40 @@ def slo_texts(config: StudyConfig) -> list[str]:
     return list(dict.fromkeys(texts)) + ([] if all(mixes) else [f"otherwise: {_limits(slo)}"])
 
 
-def load_text(run: BenchmarkRun) -> str:
+def load_text(stored: StoredRun, run: BenchmarkRun) -> str:
     workload = run.workload
     if workload is None:
         options = run.model_dump(mode="json", include={"profile", "constraints", "data", "args"})
         return setting({name: value for name, value in options.items() if value})
     load = "at capacity"
-    if workload.load.scale:
+    if rate := common_rate(stored, run.name):
+        load = f"at {number(rate)} req/s ({_COMMON_LOAD})"
+    elif workload.load.scale:
         load = f"at {workload.load.scale:g} times its rate"
     elif workload.rate or workload.concurrency:
         load = f"{workload.rate:g} req/s" if workload.rate else f"{workload.concurrency} streams"
     return f"{_requests(workload)}, {load}"
+
+
+def latency_load_text(stored: StoredRun) -> str:
+    """Say at what load a capacity study's latency objectives are taken. It is empty without any."""
+    config = stored.config
+    if own := [each.label for each in config.objectives if own_load_suffix(config, each)]:
+        return (
+            f"Each trial has its {listing(own)} at its own capacity. The loads differ, so a trial "
+            "with the longer latency may be the faster one at equal load."
+        )
+    rates = [
+        f"{number(rate)} req/s{run_suffix(config, run.name, ' in ')}"
+        for run in config.benchmark.runs
+        if (rate := common_rate(stored, run.name))
+    ]
+    if not rates:
+        return ""
+    return (
+        f"Every trial ran at {listing(rates)}, which is {_COMMON_LOAD}, "
+        "because latencies can only be compared at one load."
+    )
 
 
 def workload_of(config: StudyConfig, run: str) -> Workload | None:

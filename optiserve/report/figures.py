@@ -24,7 +24,12 @@ from optiserve.report.curves import (
     time_by_phase,
 )
 from optiserve.report.effects import LARGEST_NON_EFFECT, setting_effects
-from optiserve.report.estimates import arm_capacity, scores_are_estimates, source_word
+from optiserve.report.estimates import (
+    arm_capacity,
+    own_load_suffix,
+    scores_are_estimates,
+    source_word,
+)
 from optiserve.report.plotting import (
     BASELINE,
     LIMIT,
@@ -384,9 +389,8 @@ def _objective(run: Run, index: int = 0) -> str:
     objective = run.config.objectives[index]
     kind = "estimated " if scores_are_estimates(run.stored) else ""
     unit = score_unit(objective, len(run.config.benchmark.runs))
-    return kind + (" " if unit.startswith("(") else ", ").join(
-        filter(None, [objective.label, unit])
-    )
+    label = objective.label + own_load_suffix(run.config, objective)
+    return kind + (" " if unit.startswith("(") else ", ").join(filter(None, [label, unit]))
 
 
 def _label(result: TrialResult) -> str:

@@ -16,6 +16,7 @@ from optiserve.report.effects import SMALLEST_EFFECT
 from optiserve.report.estimates import (
     launch_capacity,
     load_sent,
+    own_load_suffix,
     scores_are_estimates,
     shares_one_load,
     source_word,
@@ -133,8 +134,9 @@ def trials_table(stored: StoredRun, comparison: Comparison) -> Table:
     kind = "estimated " if estimated else ""
     headers = [Cell("trial", "number"), Cell("state")]
     headers += [
-        Cell(f"{kind}{o.label} {score_unit(o, len(runs))}".strip(), "number")
+        Cell(title + own_load_suffix(config, o), "number")
         for o in config.objectives
+        for title in [f"{kind}{o.label} {score_unit(o, len(runs))}".strip()]
     ]
     headers += [Cell(name, "setting") for name in tuned]
     for run in runs:

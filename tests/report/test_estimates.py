@@ -9,6 +9,7 @@ import pytest
 from rich.console import Console
 
 import optiserve
+from optiserve.cli import wording
 from optiserve.cli.progress import PlainProgress
 from optiserve.cli.summary import print_summary
 from optiserve.commands.rescore import rescore
@@ -23,6 +24,7 @@ from optiserve.report.wording import number
 from optiserve.store.stored import read_run
 from optiserve.store.tuned import tuned_values
 from optiserve.study.loading import parse_config
+from optiserve.study.starts import COMMON_SHARE
 from tests.report.runs import CAPACITY, quick_run, rewrite, words_of
 from tests.studies import simulated_study
 
@@ -151,17 +153,40 @@ def test_a_run_without_fits_claims_no_estimate(fitted_copy, capsys):
     assert not re.search(r"estimated|est\.|±|Predicted", text + capsys.readouterr().out)
 
 
-def test_a_latency_is_measured_at_one_load_for_all(tmp_path):
+def test_a_latency_is_measured_at_one_load_for_all(tmp_path, capsys):
     optimization = {"objective": "time_to_first_token_ms.p95"}
     sections = {"slo": {"ttft": "100ms"}, "tune": {"max-num-seqs": [16]}}
     stored = quick_run(tmp_path, workload=CAPACITY, optimization=optimization, **sections)
     page = render_report(stored)
     assert "Goodput at the tested load" in words_of(page, "capacity")
     assert not re.search("own capacity|estimated time_to|Estimated at", words_of(page))
+    print_summary(stored)
+    rate = number(COMMON_SHARE * stored.baseline.estimates[RUN].rate)
+    share = f"{COMMON_SHARE:.0%} of the first launch's capacity"
+    assert f"16 out, at {rate} req/s ({share})" in words_of(page, "setup")
+    assert "at capacity" not in words_of(page)
+    for text in (words_of(page), capsys.readouterr().out):
+        assert f"Every trial ran at {rate} req/s, which is {share}" in text
     names = {trace.name for trace in figures.load_curve(Run(stored)).data}
     assert {"baseline, estimated", "trial 1, simulated"} <= names
     verdict = read_run(rescore(stored, {"ttft": "1s"}, {})).state.verdict
     assert "loads found for the old SLO" in verdict.summary
+
+
+def test_a_latency_as_second_objective_is_at_each_trials_own_capacity(tmp_path, capsys):
+    latency = "time_to_first_token_ms.p95"
+    sections = {"slo": {"ttft": "100ms"}, "tune": {"max-num-seqs": [16]}}
+    optimization = {"objectives": ["goodput", latency]}
+    stored = quick_run(tmp_path, workload=CAPACITY, optimization=optimization, **sections)
+    print_summary(stored)
+    page = words_of(render_report(stored))
+    for text in (page, capsys.readouterr().out):
+        assert f"Each trial has its {latency} at its own capacity" in text
+    assert f"{latency} ms at its own capacity" in page
+    assert "at its own capacity" in figures.objective_front(Run(stored)).layout.yaxis.title.text
+    goodput, ttft = wording.score(stored.config, stored.baseline).split(", estimated")
+    assert goodput.endswith("req/s")
+    assert ttft.endswith("ms at its own capacity")
 
 
 def test_a_flag_that_was_left_unset_has_the_baselines_value(fitted):
