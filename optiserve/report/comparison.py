@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
-from optiserve.records.candidate import Settings
+from optiserve.flags.equality import same_value
+from optiserve.records.candidate import FlagValue, Settings
 from optiserve.records.metrics import Metrics
 from optiserve.records.trial import Repeat, RepeatKind, TrialResult
 from optiserve.scoring.overload import closest_miss
@@ -84,6 +85,20 @@ def chosen_trial(stored: StoredRun) -> TrialResult | None:
     if verdict is None:
         return best_of(stored.config, stored.searched)
     return next((result for result in stored.searched if result.number == verdict.winner), None)
+
+
+def chosen_changes(stored: StoredRun) -> dict[str, FlagValue]:
+    """Return the values of the trial to deploy that are not the baseline's."""
+    if (chosen := chosen_trial(stored)) is None:
+        return {}
+    config, candidate = stored.config, chosen.candidate
+    given = {name: v for name, v in {**config.server, **config.env}.items() if v is not None}
+    baseline = {**stored.state.effective, **given}
+    return {
+        name: value
+        for name, value in (candidate.params | candidate.env).items()
+        if not same_value(value, (given if value is None else baseline).get(name))
+    }
 
 
 def by_trial(launches: Iterable[TrialResult]) -> dict[int, list[TrialResult]]:

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator, Sequence
 
 from optiserve.report import checks
-from optiserve.report.comparison import compare
+from optiserve.report.comparison import chosen_changes, compare
 from optiserve.report.effects import LARGEST_NON_EFFECT, SettingEffect, setting_effects
 from optiserve.report.finding import Finding
 from optiserve.report.guided import settled_otherwise
 from optiserve.report.prefix_cache import prefix_cache
 from optiserve.report.server_load import unreached_limits
 from optiserve.report.walls import find_wall
-from optiserve.report.wording import count, listing
+from optiserve.report.wording import count, listing, setting
 from optiserve.store.stored import StoredRun
 
 
@@ -54,7 +54,7 @@ def _effects(stored: StoredRun, effects: Sequence[SettingEffect]) -> Iterator[Fi
             "mattered",
             f"{_names(mattered)} mattered",
             " ".join(_describe_gain(effect, objective) for effect in mattered),
-            "Pin the value in the deployment, and tune it again when the traffic changes.",
+            _what_to_pin(stored, [effect.name for effect in mattered]),
         )
     if idle := [effect for effect in effects if effect.verdict == "no_effect"]:
         yield Finding(
@@ -76,6 +76,19 @@ def _effects(stored: StoredRun, effects: Sequence[SettingEffect]) -> Iterator[Fi
             f"value.{known}",
             "To know, fix the other settings and run `sampler: grid`.",
         )
+
+
+def _what_to_pin(stored: StoredRun, names: Sequence[str]) -> str:
+    """Advise the verdict's values of these settings, which need not be the search's best."""
+    verdict, changes = stored.state.shown_verdict, chosen_changes(stored)
+    if verdict.outcome not in ("better", "keep_baseline"):
+        return "No change from the baseline is proven, so there is nothing to pin yet."
+    steps = []
+    if pinned := [f"{name} at {setting(changes[name])}" for name in names if name in changes]:
+        steps.append(f"Pin {listing(pinned)}, as in trial {verdict.winner}, which won the reruns.")
+    if kept := [name for name in names if name not in changes]:
+        steps.append(f"Leave {listing(kept)} as in the baseline.")
+    return " ".join([*steps, "Tune again when the traffic changes."])
 
 
 def _names(effects: Sequence[SettingEffect]) -> str:

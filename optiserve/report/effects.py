@@ -6,13 +6,13 @@ those, so all trials are also fitted with one additive model.
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from optiserve.config.dimension import Dimension, is_number
 from optiserve.records.candidate import FlagValue
 from optiserve.records.failure import FailureKind
 from optiserve.records.trial import TrialResult
-from optiserve.report.comparison import Arm, by_trial
+from optiserve.report.comparison import Arm, by_trial, chosen_changes
 from optiserve.report.contrast import FEWEST_DEGREES, Contrast, ContrastEstimator
 from optiserve.report.finding import Effect
 from optiserve.report.server_load import unreached_limits
@@ -45,7 +45,11 @@ class SettingEffect:
 def setting_effects(stored: StoredRun) -> list[SettingEffect]:
     """Return the effect of each tuned flag and variable, the largest first."""
     trials = _Trials(stored)
-    effects = map(trials.effect, trials.space)
+    effects = list(map(trials.effect, trials.space))
+    # A proven gain came from some change of the winner, however small the search found them all.
+    changed = chosen_changes(stored) if stored.state.shown_verdict.outcome == "better" else {}
+    if not any(e.verdict == "mattered" for e in effects if e.name in changed):
+        effects = [replace(e, verdict="undecided") if e.name in changed else e for e in effects]
     return sorted(effects, key=lambda e: -e.contrast.size if e.contrast else math.inf)
 
 

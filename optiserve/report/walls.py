@@ -5,7 +5,7 @@ from optiserve.plan.step_time import ridge_point
 from optiserve.records.failure import FailureKind
 from optiserve.records.machine import is_cpu_build
 from optiserve.report.classes import miss_text, weak_spot_of
-from optiserve.report.comparison import Arm
+from optiserve.report.comparison import Arm, chosen_trial
 from optiserve.report.facts import run_suffix
 from optiserve.report.finding import Finding, Wall
 from optiserve.report.latency_advice import latency_advice
@@ -113,10 +113,11 @@ def cache_advice(stored: StoredRun, arm: Arm) -> str:
 
 
 def _headroom_advice(stored: StoredRun, arm: Arm) -> str:
-    verdict = stored.state.verdict
-    advice = "Keep the defaults" if arm.result.trial.is_baseline else "Keep these settings"
-    if verdict and verdict.outcome == "better" and verdict.winner != arm.result.number:
-        advice = "Its limits need no change"
+    advice, is_chosen = "Its limits need no change", chosen_trial(stored) is arm.result
+    if is_chosen and arm.result.trial.is_baseline:
+        advice = "Keep the defaults"
+    elif is_chosen and stored.state.shown_verdict.outcome == "better":
+        advice = "Keep these settings"
     if arm.result.estimates and stored.config.scores_capacity:
         return f"{advice}: a constraint or the queue's growth sets the capacity, and not the SLO."
     needed = "`load: capacity`" if stored.config.slo else "an slo and `load: capacity`"
