@@ -1,17 +1,25 @@
 """What to try at the latency wall, short of what the study has already tried in vain."""
 
 from optiserve.config.dimension import is_number
-from optiserve.report.comparison import Arm
+from optiserve.records.candidate import FlagValue
+from optiserve.records.trial import TrialResult
+from optiserve.report.comparison import Arm, chosen_trial
+from optiserve.report.guided import expects_no_gain
 from optiserve.report.server_load import ServerLoad
 from optiserve.report.traffic import sources
 from optiserve.scoring.weak_spot import WeakSpot
 from optiserve.store.stored import StoredRun
-from optiserve.store.tuned import tuned_values
 
 _BUDGET, _THRESHOLD = "max-num-batched-tokens", "long-prefill-token-threshold"
+_SEATS = "max-num-seqs"
 _MUCH_LONGER = 4
 """A class's prompts hold up another's if they are so many times as long on average."""
-_FASTER_STEPS = "try tensor-parallel-size, quantized weights or speculative decoding."
+_FASTER_PROMPTS = {
+    "tensor-parallel-size": "tensor-parallel-size",
+    "quantization": "quantized weights",
+}
+_FASTER_STEPS = _FASTER_PROMPTS | {"speculative-config": "speculative decoding"}
+"""Both give the ways to speed that lie outside the scheduler, in words, by their flags."""
 
 
 def latency_advice(
@@ -19,40 +27,66 @@ def latency_advice(
 ) -> str:
     """Return the next step for an arm that gave way at `spot`, or with None only queued."""
     if load.max_running_binds and not (spot and spot.limit == "tpot"):
-        return "Requests queue behind max-num-seqs while the cache has room: raise it."
+        if in_vain := _in_vain(stored, arm, _SEATS, higher=True):
+            return f"{in_vain} To shorten the queue, {_untried(stored, _FASTER_STEPS)}"
+        return f"Requests queue behind {_SEATS} while the cache has room: raise it."
     if not spot or spot.limit != "ttft":
-        if _was_no_better(stored, arm, higher=False):
-            return f"A lower {_BUDGET} scored no better. For a shorter step, {_FASTER_STEPS}"
+        faster = _untried(stored, _FASTER_STEPS)
+        if in_vain := _in_vain(stored, arm, _BUDGET, higher=False):
+            return f"{in_vain} For a shorter step, {faster}"
+        seats = "" if _in_vain(stored, arm, _SEATS, higher=False) else f" or {_SEATS}"
         return (
-            f"Shorten the step: lower {_BUDGET} or max-num-seqs. "
-            f"If one request alone is too slow, {_FASTER_STEPS}"
+            f"Shorten the step: lower {_BUDGET}{seats}. If one request alone is too slow, {faster}"
         )
     if not arm.settings.get(_THRESHOLD) and (longer := _longer_class(stored, run, spot.group)):
         return f"Set {_THRESHOLD}, so that its prompts can pass the long ones of {longer}."
-    if _was_no_better(stored, arm, higher=True):
-        return (
-            f"A higher {_BUDGET} scored no better. "
-            "To read prompts sooner, try tensor-parallel-size or quantized weights."
-        )
+    if in_vain := _in_vain(stored, arm, _BUDGET, higher=True):
+        return f"{in_vain} To read prompts sooner, {_untried(stored, _FASTER_PROMPTS)}"
     return f"Raise {_BUDGET}, so that a prompt is read in fewer steps."
 
 
-def _was_no_better(stored: StoredRun, arm: Arm, higher: bool) -> bool:
-    """Return whether budgets on that side of the arm's own were measured, and none beat the arm."""
-    own, score = arm.settings.get(_BUDGET) or stored.state.effective.get(_BUDGET), arm.result.score
-    if not is_number(own) or score is None:
+def _untried(stored: StoredRun, ways: dict[str, str]) -> str:
+    """Return the end of a sentence that advises those `ways` which the search did not cover."""
+    covered = {flag for r in stored.searched if r.metrics for flag in r.candidate.params}
+    covered.update(stored.config.tune if expects_no_gain(stored) else ())
+    *others, last = [way for flag, way in ways.items() if flag not in covered] or ["a faster GPU"]
+    return f"try {', '.join(others)} or {last}." if others else f"try {last}."
+
+
+def _in_vain(stored: StoredRun, arm: Arm, flag: str, higher: bool) -> str | None:
+    """Say that values on that side of the arm's own were tried or simulated to no gain, if so."""
+    own = _value(stored, arm.result, flag)
+    if not is_number(own):
+        return None
+
+    def is_beyond(value: FlagValue) -> bool:
+        return is_number(value) and (value > own if higher else value < own)
+
+    move = f"{'higher' if higher else 'lower'} {flag}"
+    beyond = [r for r in stored.searched if r.metrics and is_beyond(_value(stored, r, flag))]
+    if beyond:
+        return f"A {move} scored no better." if _beats(stored, arm.result, beyond) else None
+    dimension = stored.config.tune.get(flag)
+    if dimension and expects_no_gain(stored) and chosen_trial(stored) is arm.result:
+        ends = dimension.value(0), dimension.value(dimension.size - 1)
+        if any(map(is_beyond, dimension.values or ends)):
+            return f"The fitted simulator expects no gain from a {move}."
+    return None
+
+
+def _value(stored: StoredRun, result: TrialResult, flag: str) -> FlagValue:
+    settings = stored.config.launch(result.candidate).settings
+    return settings.get(flag) or stored.state.effective.get(flag)
+
+
+def _beats(stored: StoredRun, result: TrialResult, others: list[TrialResult]) -> bool:
+    """Return whether a trial has a score, and none of the others did better."""
+    if (score := result.score) is None:
         return False
-    beyond = [
-        result
-        for result in stored.searched
-        for tuned in [tuned_values(stored.config, stored.state.effective, result.trial)]
-        if result.metrics and is_number(budget := tuned.params.get(_BUDGET))
-        if (budget > own if higher else budget < own)
-    ]
-    if (verdict := stored.state.verdict) and verdict.winner == arm.result.number:
-        return bool(beyond)  # The reruns may have overruled a higher score in the search.
+    if (verdict := stored.state.verdict) and verdict.winner == result.number:
+        return True  # The reruns may have overruled a higher score in the search.
     sign = 1 if stored.config.objectives[0].maximize else -1
-    return bool(beyond) and all(r.score is None or sign * r.score <= sign * score for r in beyond)
+    return all(r.score is None or sign * r.score <= sign * score for r in others)
 
 
 def _longer_class(stored: StoredRun, run: str, group: str | None) -> str | None:

@@ -1,13 +1,16 @@
 """Advice agrees with the verdict, and with what the study has already done."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from optiserve.records.candidate import Candidate
 from optiserve.report import diagnosis
+from optiserve.report.comparison import compare
 from optiserve.report.diagnosis import diagnose
 from optiserve.report.effects import SettingEffect, setting_effects
+from optiserve.report.latency_advice import latency_advice
 from tests.report.runs import quick_run
 
 SEATS, BUDGET = "max-num-seqs", "max-num-batched-tokens"
@@ -73,3 +76,30 @@ def test_the_only_change_of_a_proven_winner_did_move_something(tmp_path):
     for outcome, effect in (("inconclusive", "no_effect"), ("better", "undecided")):
         found = setting_effects(with_verdict(stored, outcome=outcome, winner=winner.number))
         assert {each.name: each.verdict for each in found} == {SEATS: "mattered", share: effect}
+
+
+def at_latency_wall(stored, limit, queues=False):
+    """Return the advice for the winner, had it given way at that limit of the SLO."""
+    load, spot = SimpleNamespace(max_running_binds=queues), SimpleNamespace(limit=limit, group=None)
+    return latency_advice(stored, compare(stored).chosen, "workload", load, spot)
+
+
+def test_a_winner_is_not_sent_back_towards_the_baseline(finished):
+    lower_budget = with_winner(finished, {BUDGET: 256})
+    assert f"A higher {BUDGET} scored no better" in at_latency_wall(lower_budget, "ttft")
+    fewer_seats = with_winner(finished, {SEATS: 4})
+    assert f"A higher {SEATS} scored no better" in at_latency_wall(fewer_seats, "ttft", True)
+    assert SEATS not in at_latency_wall(with_winner(finished, {SEATS: 16}), "tpot")
+
+
+def test_a_move_that_the_search_simulated_is_not_advised(fitted):
+    stored = with_winner(fitted, {SEATS: 16})
+    assert f"expects no gain from a lower {BUDGET}" in at_latency_wall(stored, "tpot")
+    assert f"Raise {BUDGET}" in at_latency_wall(stored, "ttft")
+    assert "Shorten the step" in at_latency_wall(with_state(stored, search_end=None), "tpot")
+
+
+def test_a_layout_that_was_tuned_is_not_advised(finished):
+    flag = "tensor-parallel-size"
+    assert flag in at_latency_wall(finished, "tpot")
+    assert flag not in at_latency_wall(with_winner(finished, {flag: 2}), "tpot")
