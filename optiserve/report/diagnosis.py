@@ -12,6 +12,7 @@ from optiserve.report.prefix_cache import prefix_cache
 from optiserve.report.server_load import unreached_limits
 from optiserve.report.walls import find_wall
 from optiserve.report.wording import count, listing, setting
+from optiserve.simulation.server import MODELLED
 from optiserve.store.stored import StoredRun
 
 
@@ -55,6 +56,16 @@ def _effects(stored: StoredRun, effects: Sequence[SettingEffect]) -> Iterator[Fi
             f"{_names(mattered)} mattered",
             " ".join(_describe_gain(effect, objective) for effect in mattered),
             _what_to_pin(stored, [effect.name for effect in mattered]),
+        )
+    if stored.config.engine.kind == "simulated" and (
+        ignored := [e for e in effects if e.verdict != "mattered" and e.name not in MODELLED]
+    ):
+        effects = [effect for effect in effects if effect not in ignored]
+        yield Finding(
+            "undecided",
+            f"A simulated study cannot judge {_names(ignored)}",
+            "The simulator leaves out what that does to speed.",
+            "Tune it on real GPUs.",
         )
     if idle := [effect for effect in effects if effect.verdict == "no_effect"]:
         yield Finding(

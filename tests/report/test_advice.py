@@ -103,3 +103,10 @@ def test_a_layout_that_was_tuned_is_not_advised(finished):
     flag = "tensor-parallel-size"
     assert flag in at_latency_wall(finished, "tpot")
     assert flag not in at_latency_wall(with_winner(finished, {flag: 2}), "tpot")
+
+
+def test_a_simulated_study_claims_nothing_of_a_flag_that_it_ignores(fitted, monkeypatch):
+    effects = [SettingEffect("speculative-config", "undecided"), SettingEffect("seed", "no_effect")]
+    monkeypatch.setattr(diagnosis, "setting_effects", lambda stored: effects)
+    titles = [f.title for f in diagnose(fitted) if f.kind in ("undecided", "no_effect")]
+    assert titles == ["A simulated study cannot judge speculative-config and seed"]

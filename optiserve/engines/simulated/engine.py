@@ -115,7 +115,7 @@ class SimulatedEngine:
             max_concurrency=plan.max_concurrency,
             block_size=args.block_size,
             prefix_caching=args.prefix_caching,
-            warnings=unmodelled(self._config),
+            warnings=unmodelled(self._config, launch.candidate),
         )
 
     def step_cost(self, step: StepTime, settings: Settings) -> StepCost:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from optiserve.config.study import StudyConfig
 from optiserve.engines.simulated.synthetic import Synthetic
+from optiserve.records.candidate import Candidate
 from optiserve.records.fit import ServerModel
 from optiserve.records.measurement import Backlog, GpuUsage, Measurement, ServerCounters
 from optiserve.records.notices import Notice, TrialWarning
@@ -15,9 +16,13 @@ from optiserve.simulation.scheduler import Scheduler, SchedulerStats, StepCost
 from optiserve.simulation.server import MODELLED
 
 
-def unmodelled(config: StudyConfig) -> list[Notice]:
-    """Return a warning for whatever the study tunes, or leans on, that simulated speed ignores."""
-    tuned = [name for name in (*config.tune, *config.tune_env) if name not in MODELLED]
+def unmodelled(config: StudyConfig, candidate: Candidate) -> list[Notice]:
+    """Return a warning for whatever the study tunes, or leans on, that simulated speed ignores.
+
+    An engine gets its study before `tune: auto` is resolved, so the candidate's flags count too.
+    """
+    names = dict.fromkeys([*config.tune, *config.tune_env, *candidate.params])
+    tuned = [name for name in names if name not in MODELLED]
     given = {name.partition(".")[0] for name, value in config.server.items() if value}
     fixed = [name for name in ("speculative-config", "enable-lora") if name in given]
     warnings = [TrialWarning.UNMODELLED_TUNED(flag=name) for name in tuned]

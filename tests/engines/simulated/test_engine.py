@@ -107,6 +107,16 @@ def test_what_it_does_not_model_gets_a_warning():
         assert name in describe(warning)
 
 
+def test_a_flag_that_tune_auto_proposed_gets_the_warning_too():
+    config = study(tune="auto")
+    drafts = {"method": "ngram", "num_speculative_tokens": 4}
+    launch = config.launch(Candidate({"max-num-seqs": 8, "speculative-config": drafts}))
+
+    (warning,) = engine_of(config).launch(launch, seed=0).warnings
+
+    assert "does not model the speed of speculative-config" in describe(warning)
+
+
 def test_its_command_holds_no_secret():
     command = Launched({"api-key": "hunter2-hunter2"}).facts.command
 
