@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from optiserve.records.notices import StopReason
 from optiserve.report import checks
 from optiserve.report.comparison import chosen_changes, compare
 from optiserve.report.effects import LARGEST_NON_EFFECT, SettingEffect, setting_effects
@@ -85,8 +86,20 @@ def _effects(stored: StoredRun, effects: Sequence[SettingEffect]) -> Iterator[Fi
             f"The trials do not settle {_names(unclear)}",
             f"{count(scored, 'scored trial')} neither show an effect nor rule one out for every "
             f"value.{known}",
-            "To know, fix the other settings and run `sampler: grid`.",
+            _how_to_settle(stored),
         )
+
+
+def _how_to_settle(stored: StoredRun) -> str:
+    end = stored.state.search_end
+    if end and end.reason.kind in (StopReason.SPACE_EXHAUSTED, StopReason.REST_TOO_LARGE):
+        return (
+            "No candidate is left to try. To know, tune one setting at a time, with more "
+            "benchmark.repeats."
+        )
+    if stored.config.optimization.sampler == "grid":
+        return "To know, fix the other settings and let the whole grid run."
+    return "To know, fix the other settings and run `sampler: grid`."
 
 
 def _what_to_pin(stored: StoredRun, names: Sequence[str]) -> str:

@@ -110,3 +110,18 @@ def test_a_simulated_study_claims_nothing_of_a_flag_that_it_ignores(fitted, monk
     monkeypatch.setattr(diagnosis, "setting_effects", lambda stored: effects)
     titles = [f.title for f in diagnose(fitted) if f.kind in ("undecided", "no_effect")]
     assert titles == ["A simulated study cannot judge speculative-config and seed"]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "trials", "advice"),
+    [
+        ("auto", 9, "No candidate is left to try"),
+        ("grid", 9, "No candidate is left to try"),
+        ("grid", 1, "let the whole grid run"),
+        ("random", 1, "run `sampler: grid`"),
+    ],
+)
+def test_a_grid_is_advised_only_if_it_was_not_run(tmp_path, sampler, trials, advice):
+    optimization = {"sampler": sampler, "trials": trials}
+    stored = quick_run(tmp_path, tune={SEATS: [4, 16]}, optimization=optimization)
+    assert advice in advice_of(stored)
