@@ -3,15 +3,17 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from optiserve.records.notices import StopReason
 from optiserve.report import checks
-from optiserve.report.comparison import compare
+from optiserve.report.comparison import chosen_changes, compare
 from optiserve.report.effects import LARGEST_NON_EFFECT, SettingEffect, setting_effects
 from optiserve.report.finding import Finding
 from optiserve.report.guided import settled_otherwise
 from optiserve.report.prefix_cache import prefix_cache
 from optiserve.report.server_load import unreached_limits
 from optiserve.report.walls import find_wall
-from optiserve.report.wording import count, listing
+from optiserve.report.wording import count, listing, setting
+from optiserve.simulation.server import MODELLED
 from optiserve.store.stored import StoredRun
 
 
@@ -54,7 +56,17 @@ def _effects(stored: StoredRun, effects: Sequence[SettingEffect]) -> Iterator[Fi
             "mattered",
             f"{_names(mattered)} mattered",
             " ".join(_describe_gain(effect, objective) for effect in mattered),
-            "Pin the value in the deployment, and tune it again when the traffic changes.",
+            _what_to_pin(stored, [effect.name for effect in mattered]),
+        )
+    if stored.config.engine.kind == "simulated" and (
+        ignored := [e for e in effects if e.verdict != "mattered" and e.name not in MODELLED]
+    ):
+        effects = [effect for effect in effects if effect not in ignored]
+        yield Finding(
+            "undecided",
+            f"A simulated study cannot judge {_names(ignored)}",
+            "The simulator leaves out what that does to speed.",
+            "Tune it on real GPUs.",
         )
     if idle := [effect for effect in effects if effect.verdict == "no_effect"]:
         yield Finding(
@@ -74,8 +86,33 @@ def _effects(stored: StoredRun, effects: Sequence[SettingEffect]) -> Iterator[Fi
             f"The trials do not settle {_names(unclear)}",
             f"{count(scored, 'scored trial')} neither show an effect nor rule one out for every "
             f"value.{known}",
-            "To know, fix the other settings and run `sampler: grid`.",
+            _how_to_settle(stored),
         )
+
+
+def _how_to_settle(stored: StoredRun) -> str:
+    end = stored.state.search_end
+    if end and end.reason.kind in (StopReason.SPACE_EXHAUSTED, StopReason.REST_TOO_LARGE):
+        return (
+            "No candidate is left to try. To know, tune one setting at a time, with more "
+            "benchmark.repeats."
+        )
+    if stored.config.optimization.sampler == "grid":
+        return "To know, fix the other settings and let the whole grid run."
+    return "To know, fix the other settings and run `sampler: grid`."
+
+
+def _what_to_pin(stored: StoredRun, names: Sequence[str]) -> str:
+    """Advise the verdict's values of these settings, which need not be the search's best."""
+    verdict, changes = stored.state.shown_verdict, chosen_changes(stored)
+    if verdict.outcome not in ("better", "keep_baseline"):
+        return "No change from the baseline is proven, so there is nothing to pin yet."
+    steps = []
+    if pinned := [f"{name} at {setting(changes[name])}" for name in names if name in changes]:
+        steps.append(f"Pin {listing(pinned)}, as in trial {verdict.winner}, which won the reruns.")
+    if kept := [name for name in names if name not in changes]:
+        steps.append(f"Leave {listing(kept)} as in the baseline.")
+    return " ".join([*steps, "Tune again when the traffic changes."])
 
 
 def _names(effects: Sequence[SettingEffect]) -> str:
