@@ -130,3 +130,10 @@ def test_a_slight_lead_puts_the_simpler_finalist_first_and_keeps_both():
         {BUDGET: 512},
         {BUDGET: 512, MODE: "interactivity"},
     ]
+
+
+def test_a_limit_that_never_binds_is_not_worth_a_launch():
+    _, tried = play(lambda _: 1.0, lambda settings: 1.01 if settings[BUDGET] < 2048 else 1.0)
+
+    assert tried
+    assert not any(SEQS in each or each.get(BUDGET, 0) >= 2048 for each in tried)

@@ -27,6 +27,8 @@ _UNLIKELY = 0.05
 """The search ends when no candidate has this chance of gaining `optimization.least_gain`."""
 _TRIALS_WITHOUT_HOPE = 3
 """Where the forecast expects nothing to serve, so many trials may prove it wrong."""
+_SAME_SCORE, _SAME_STEPS = 0.005, 0.02
+"""Points count as one server if their log forecasts and log step sizes differ by less."""
 _EARLIER_RUN = 0.015
 """The utility that is expected for each standard deviation of an earlier run's scores."""
 
@@ -39,7 +41,7 @@ class _Outlook(NamedTuple):
     """The utility by which each is expected to beat the best trial, net of their changes' price."""
     deviation: np.ndarray
     working: np.ndarray
-    """The chance that each works at all."""
+    """The chance that each works at all, or 0 if it would only repeat a trial's server."""
     is_followed: np.ndarray
     """Whether each changes only settings that the forecast is trusted on."""
     is_simpler: np.ndarray
@@ -124,6 +126,7 @@ class GuidedAcquisition(Acquisition):
                 points, lead, np.ones(new), working, is_followed, np.zeros(new, bool), {}
             )
 
+        working = working * ~_has_twin(features[:new], features[new:])
         noise = np.array([_LAUNCH_NOISE**2 + seen.error**2 for seen in scored])
         running = [p for p in history.running.values() if np.isfinite(shortlist.utility(p))]
         ordered, pending = space.ordered[~shortlist.trusted], shortlist.features(running)
@@ -136,6 +139,13 @@ class GuidedAcquisition(Acquisition):
         believed = {s.number: float(x) for s, x in zip(scored, (worth + prices)[new:], strict=True)}
         is_simpler = np.array(fewer, bool) & (lead > 0)
         return _Outlook(points, lead, deviation, working, is_followed, is_simpler, believed)
+
+
+def _has_twin(features: np.ndarray, tried: np.ndarray) -> np.ndarray:
+    """Return which points differ from one that was tried only in limits that hardly ever bind."""
+    gaps = np.abs(np.nan_to_num(features, nan=-1.0)[:, None] - np.nan_to_num(tried, nan=-1.0))
+    alike = (gaps[..., 0] < _SAME_SCORE) & (gaps[..., 1] < _SAME_STEPS)
+    return np.asarray((alike & (gaps[..., 2:] == 0).all(axis=-1)).any(axis=1))
 
 
 class GuidedSampler(DefaultSampler):
