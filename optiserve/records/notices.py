@@ -61,6 +61,7 @@ class VerdictNote(_Kind):
     BASELINE_LEFT_OUT = auto()
     BASELINE_SERVES_ALL = auto()
     CANNOT_WIN = auto()
+    ADDS_NO_GAIN = auto()
     CAPACITY_ESTIMATED = auto()
     CAPACITY_NOT_RESCORED = auto()
     DRIFT = auto()

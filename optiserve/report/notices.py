@@ -71,6 +71,8 @@ WORDS: dict[NoticeKind, str] = {
     VerdictNote.BASELINE_SERVES_ALL: "The baseline already serves all of the offered rate inside "
     "the SLO, so no setting can raise goodput. Use `load: capacity` to compare how much each can "
     "carry.",
+    VerdictNote.ADDS_NO_GAIN: "Trial {trial} scored a little better than trial {leader}, but not "
+    "by enough to show that its further settings gain anything.",
     VerdictNote.CANNOT_WIN: "Trial {trial} cannot win: {objection}.",
     VerdictNote.CAPACITY_ESTIMATED: "Each capacity is estimated from its launch's stored fit, and "
     "is the less sure the further it lies from the loads that were sent. The latencies and the "

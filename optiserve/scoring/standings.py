@@ -1,7 +1,7 @@
 """Where the finalists stand after some reruns: which can still win, and by how much."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from optiserve.config.study import StudyConfig
@@ -47,9 +47,17 @@ class Standings:
     @property
     def leader(self) -> int | None:
         """The best finalist by mean score, of those that can win and earn their changes."""
+        return self._best(n for n in self.held if not any(self._yields(n, x) for x in self.held))
+
+    @property
+    def passed_over(self) -> int | None:
+        """The finalist with the best mean score, if that is not the leader."""
+        best = self._best(self.held)
+        return None if best == self.leader else best
+
+    def _best(self, numbers: Iterable[int]) -> int | None:
         pick = max if self._config.objectives[0].maximize else min
-        earned = (n for n in self.held if not any(self._yields(n, other) for other in self.held))
-        return pick(earned, key=lambda number: fmean(self.held[number].scores), default=None)
+        return pick(numbers, key=lambda number: fmean(self.held[number].scores), default=None)
 
     def _yields(self, number: int, simpler: int) -> bool:
         """Return whether a finalist only adds settings to another's, for no gain that shows.

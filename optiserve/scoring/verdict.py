@@ -89,6 +89,8 @@ def _from_reruns(
         VerdictNote.CANNOT_WIN(trial=number, objection=objection)
         for number, objection in standings.objections.items()
     ]
+    if (passed_over := standings.passed_over) is not None:
+        notices.append(VerdictNote.ADDS_NO_GAIN(trial=passed_over, leader=standings.leader))
     baseline = next((result for result in searched if result.trial.is_baseline), None)
     if baseline is None or not has_control:
         verdict = _without_control(standings.leader, baseline, control)

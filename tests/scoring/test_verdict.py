@@ -163,3 +163,5 @@ def test_an_added_setting_wins_only_if_it_earns_its_place(added, winner):
 
     assert (verdict.outcome, verdict.winner) == ("better", winner)
     assert verdict.gain == pytest.approx(0.398 if winner == 1 else 0.478, abs=0.002)
+    notes = " ".join(verdict.worded(describe).notes)
+    assert ("Trial 2 scored a little better than trial 1" in notes) == (winner == 1)
