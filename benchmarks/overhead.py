@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from huggingface_hub import snapshot_download
 
+from optiserve.engines.vllm.download import DownloadSpec, fetch
 from optiserve.engines.vllm.environment import SILENT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -105,7 +105,7 @@ def main() -> None:
     if shutil.which("vllm") is None:
         sys.exit("There is no `vllm` on PATH. `make bench-overhead` installs one.")
     peer = install_peer(options.peer_environment)
-    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    model = fetch(DownloadSpec(repository=MODEL, revision=None, cache_dir=None, load_format="auto"))
     folder = Path(tempfile.mkdtemp(prefix="overhead-"))
     print(f"Runs and logs are in {folder}")
 

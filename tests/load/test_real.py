@@ -9,9 +9,9 @@ import time
 
 import httpx
 import pytest
-from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
+from optiserve.engines.vllm.download import DownloadSpec, fetch
 from optiserve.processes.process import Process
 from optiserve.records.errors import InputError
 from optiserve.records.events import Progress
@@ -87,7 +87,9 @@ def test_an_option_that_the_real_bench_lacks_is_bad_input(real_bench, standin):
 @pytest.fixture(scope="module")
 def server(vllm):
     """The base URL and the model's folder."""
-    folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    folder = fetch(
+        DownloadSpec(repository=MODEL, revision=None, cache_dir=None, load_format="auto")
+    )
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"""--host 127.0.0.1 --port {port} --served-model-name served --enforce-eager

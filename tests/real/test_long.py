@@ -4,8 +4,8 @@ import os
 import shlex
 
 import pytest
-from huggingface_hub import snapshot_download
 
+from optiserve.engines.vllm.download import DownloadSpec, fetch
 from optiserve.report.notices import describe
 from optiserve.scoring.quality import check_output
 from optiserve.store.stored import read_run
@@ -21,7 +21,7 @@ SLO = {"ttft": "1s", "tpot": "400ms"}
 
 
 def test_a_study_on_real_vllm_reaches_only_loopback(tmp_path):
-    snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    fetch(DownloadSpec(repository=MODEL, revision=None, cache_dir=None, load_format="auto"))
     study = real_study(tmp_path, baseline={"enabled": False})
     addresses = traced_addresses(optiserve("study", write_study(tmp_path, study)), tmp_path, 900)
     print({address: len(calls) for address, calls in addresses.items()})

@@ -9,7 +9,9 @@ import json
 import re
 import sys
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
+from itertools import repeat
 from pathlib import Path
 from typing import TypedDict
 
@@ -23,6 +25,7 @@ _WEIGHTS = {
     "npcache": ("*.bin",),
     "dummy": (),
 }
+_PARALLEL_DOWNLOADS = 8
 _TRAINING_STATE = ("training_args.bin", "optimizer.*", "scheduler.pt", "scaler.pt")
 
 
@@ -72,31 +75,34 @@ def fetch(spec: DownloadSpec) -> str:
 
     repository, revision, cache_dir = spec["repository"], spec["revision"], spec["cache_dir"]
 
-    def snapshot(files: list[str], offline: bool = False) -> Path:
-        return Path(
-            hub.snapshot_download(
-                repository,
-                revision=revision,
-                cache_dir=cache_dir,
-                allow_patterns=files,
-                ignore_patterns="*" if offline else None,
-                local_files_only=offline,
-            )
-        )
+    def download(name: str, commit: str | None) -> Path:
+        return Path(hub.hf_hub_download(repository, name, revision=commit, cache_dir=cache_dir))
 
     try:
-        folder = snapshot([], offline=True)
-        if is_complete(folder, spec["load_format"]):
-            return str(folder)
+        cached = hub.snapshot_download(
+            repository,
+            revision=revision,
+            cache_dir=cache_dir,
+            ignore_patterns="*",
+            local_files_only=True,
+        )
+        if is_complete(Path(cached), spec["load_format"]):
+            return str(cached)
     except FileNotFoundError:
         pass
     print(f"Downloading {repository}", flush=True)
     names = hub.list_repo_files(repository, revision=revision)
-    # The weights come last, so that a snapshot that has them has everything.
     small = [n for n in names if any(fnmatch(n, pattern) for pattern in _SMALL_FILES)]
-    folder = snapshot([n for n in small if "/" not in n or n.endswith((".py", ".jinja"))])
-    if weights := weight_files(names, spec["load_format"], lambda n: (folder / n).read_text()):
-        folder = snapshot(weights)
+    small = [n for n in small if "/" not in n or n.endswith((".py", ".jinja"))]
+    if not (first := next((n for n in [*small, *names] if "/" not in n), None)):
+        raise ValueError("it holds no model files")
+    # A file names the commit for the rest. A mirror's metadata may name one that it does not hold.
+    folder = download(first, revision).parent
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        list(pool.map(download, small, repeat(folder.name)))
+        # The weights come last, so that a snapshot that has them has everything.
+        weights = weight_files(names, spec["load_format"], lambda n: (folder / n).read_text())
+        list(pool.map(download, weights, repeat(folder.name)))
     return str(folder)
 
 

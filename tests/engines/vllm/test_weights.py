@@ -14,6 +14,8 @@ from optiserve.records.errors import InputError
 from tests.engines.vllm.rig import rig, study_of
 
 COMMIT = "c" * 40
+NOT_HELD = "d" * 40
+"""A mirror's metadata can name a later commit than the one whose files it has."""
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": dict(enumerate(SHARDS))})}
 UNWANTED = ["pytorch_model.bin", "onnx/model.onnx", "original/params.json", "old.safetensors"]
@@ -27,7 +29,7 @@ class Hub(BaseHTTPRequestHandler):
         path, files = unquote(self.path.partition("?")[0]), self.server.files
         self.server.asked.append(path)
         status, name = 200, path.partition("/resolve/")[2].partition("/")[2]
-        if "org/tiny" not in path:
+        if "org/tiny" not in path or NOT_HELD in path:
             status, body = 404, b"{}"
         elif name:
             body = files[name]
@@ -39,7 +41,7 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps(entries).encode()
         else:
             siblings = [{"rfilename": each} for each in files]
-            body = json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": "org/tiny", "sha": NOT_HELD, "siblings": siblings}).encode()
         self.send_response(status)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
