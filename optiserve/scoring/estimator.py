@@ -30,9 +30,9 @@ from optiserve.simulation.fitting import (
     FROM_DATASHEET,
     FROM_NOTHING,
     fit_step_time,
-    scaled,
 )
 from optiserve.simulation.observed import observe
+from optiserve.simulation.server import scaled
 from optiserve.traffic.source import TYPICAL_PACE
 from optiserve.traffic.workload import Traffic
 
@@ -96,7 +96,9 @@ class CapacityEstimator:
         self._config, self._slo = config, config.slo
         self._traffic, self._workload = traffic, traffic.workload
         self._start, self._seed, self._hurry = start, seed, hurry
-        self._expected = start.near if start.is_same else None
+        # A poor fit says less of other settings than the capacity that its own loads bore out.
+        is_poor = start.fit is not None and start.fit.misfit > POOR_FIT
+        self._expected = start.near if start.is_same or is_poor else None
         """The capacity under the latest fit, or before there is one under the start's."""
         self._readings: list[_Reading] = []
         self._scored: list[float] = []

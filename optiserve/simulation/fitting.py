@@ -6,24 +6,19 @@ percentile. The arrivals are those that were sent, so the luck of the sample dro
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from optiserve.records.fit import Fit, ServerModel
 from optiserve.simulation.observed import Observed
-from optiserve.simulation.server import Floats, latencies_of, simulate
-
-_STEP = ("weights", "tokens", "sequences", "cache", "attention")
-PARTS = (*_STEP, "request")
-"""What is fitted: a factor on each of these parts of the datasheet's times."""
+from optiserve.simulation.server import PARTS, STEP_PARTS, Floats, latencies_of, scaled, simulate
 
 Directions = Sequence[tuple[tuple[str, ...], float]]
 """The ways in which a fit may move: parts that move together, and the deviation of their logarithm
 before the load is seen. The first is the speed of the whole step."""
 FROM_DATASHEET: Directions = (
-    (_STEP, 0.3),
+    (STEP_PARTS, 0.3),
     (("tokens",), 0.3),
     (("sequences",), 0.6),
     (("cache",), 0.3),
@@ -32,7 +27,7 @@ FROM_DATASHEET: Directions = (
 )
 FROM_NOTHING: Directions = tuple((parts, 4 * deviation) for parts, deviation in FROM_DATASHEET)
 FROM_A_FIT: Directions = (
-    (_STEP, 0.1),
+    (STEP_PARTS, 0.1),
     (("tokens", "attention"), 0.1),
     (("sequences", "cache"), 0.15),
     (("request",), 0.4),
@@ -53,26 +48,6 @@ _ROUGHLY, _MOST_ROUGH_STEPS, _FIRST_SLOPE = 0.12, 8, 2.0
 step time, because a slower server holds more requests."""
 _TAIL = 0.2
 """The slowest requests, by which a fit's corrections are measured."""
-
-
-def scaled(server: ServerModel, factors: Mapping[str, float]) -> ServerModel:
-    """Return the server with each of its `PARTS` taking so many times as long."""
-    weights, tokens, sequences, cache, attention, request = (factors.get(n, 1.0) for n in PARTS)
-    step = server.step
-    step = replace(
-        step,
-        fixed=weights * step.fixed,
-        read_weights=weights * step.read_weights,
-        read_experts=weights * step.read_experts,
-        launch=weights * step.launch,
-        per_token=tokens * step.per_token,
-        multiply=tokens * step.multiply,
-        multiply_experts=tokens * step.multiply_experts,
-        per_sequence=sequences * step.per_sequence,
-        logits=sequences * step.logits,
-        attention=tuple((w, cache * read, attention * work) for w, read, work in step.attention),
-    )
-    return replace(server, step=step, request_seconds=request * server.request_seconds)
 
 
 def fit_step_time(

@@ -1,6 +1,8 @@
 """A configuration as the simulator takes it, and how its requests fare under one load."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +42,10 @@ MODELLED = frozenset(
     }
 )
 """The flags that the simulated speed follows."""
+
+STEP_PARTS = ("weights", "tokens", "sequences", "cache", "attention")
+PARTS = (*STEP_PARTS, "request")
+"""What is fitted: a factor on each of these parts of the datasheet's times."""
 
 
 class Usage(NamedTuple):
@@ -101,3 +107,23 @@ def latencies_of(timings: Timings) -> dict[str, Floats]:
         "tpot": (timings.last_token - timings.first_token) / steps,
         "e2e": timings.last_token - timings.sent,
     }
+
+
+def scaled(server: ServerModel, factors: Mapping[str, float]) -> ServerModel:
+    """Return the server with each of its `PARTS` taking so many times as long."""
+    weights, tokens, sequences, cache, attention, request = (factors.get(n, 1.0) for n in PARTS)
+    step = server.step
+    step = replace(
+        step,
+        fixed=weights * step.fixed,
+        read_weights=weights * step.read_weights,
+        read_experts=weights * step.read_experts,
+        launch=weights * step.launch,
+        per_token=tokens * step.per_token,
+        multiply=tokens * step.multiply,
+        multiply_experts=tokens * step.multiply_experts,
+        per_sequence=sequences * step.per_sequence,
+        logits=sequences * step.logits,
+        attention=tuple((w, cache * read, attention * work) for w, read, work in step.attention),
+    )
+    return replace(server, step=step, request_seconds=request * server.request_seconds)

@@ -9,7 +9,7 @@ from optiserve.records.candidate import Candidate
 from optiserve.records.fit import Limits, ServerModel
 from optiserve.records.trial import TrialResult
 from optiserve.scoring.reading import Capacity, Expectation, capacity_of
-from optiserve.simulation.fitting import scaled
+from optiserve.simulation.server import scaled
 from optiserve.study.context import Context
 from optiserve.study.planner_predictor import PlannerPredictor
 

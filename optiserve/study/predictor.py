@@ -12,10 +12,12 @@ from optiserve.records.candidate import Launch
 from optiserve.records.fit import ServerModel
 from optiserve.records.measurement import ServerFacts
 from optiserve.records.trial import TrialResult
-from optiserve.simulation.server import server_model
+from optiserve.simulation.server import scaled, server_model
 
 _STAND_IN_MODEL, _STAND_IN_CARD = "Qwen/Qwen3-8B", "L40S"
 """Where the model or the card is unknown, a fit starts from the step time of these."""
+_CPU_AGAINST_GPU = {"tokens": 100.0}
+"""A CPU's step has about this shape beside the stand-in card's. The fit then finds its speed."""
 _ENDLESS = 10**9
 """The tokens of a cache whose size nobody knows."""
 
@@ -34,6 +36,9 @@ def model_of(planner: Planner, launch: Launch, facts: ServerFacts) -> ServerMode
     step = StepTime(planner.shape, planner.hardware.card or CARDS[_STAND_IN_CARD], args)
     cache = facts.kv_cache_tokens or _ENDLESS
     server = server_model(step, launch.settings, cache, facts.max_model_len or cache)
+    if planner.hardware.is_cpu:
+        # A CPU launches no kernels, and is far slower at arithmetic than at reading weights.
+        server = scaled(replace(server, step=replace(server.step, launch=0.0)), _CPU_AGAINST_GPU)
     if facts.prefix_caching is None:
         return server
     return replace(server, limits=replace(server.limits, prefix_caching=facts.prefix_caching))

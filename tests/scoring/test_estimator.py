@@ -8,16 +8,20 @@ from dataclasses import replace
 import pytest
 
 from optiserve.engines.simulated.server import Server
+from optiserve.plan.hardware import Hardware
 from optiserve.plan.step_time import step_cost
 from optiserve.records.failure import FailureKind
+from optiserve.records.fit import Fit
 from optiserve.records.machine import Slot
-from optiserve.records.measurement import Measurement
+from optiserve.records.measurement import Measurement, ServerFacts
 from optiserve.records.notices import TrialWarning
 from optiserve.records.request import LoadLevel, Request
 from optiserve.scoring.estimator import MOST_PROBES, CapacityEstimator, Start
 from optiserve.scoring.metrics import met
+from optiserve.scoring.reading import Expectation
 from optiserve.scoring.steady import steady
 from optiserve.study.planner_predictor import PlannerPredictor
+from optiserve.study.predictor import model_of, stand_in_planner
 from optiserve.study.traffic import study_traffic
 from tests.engines.simulated.rig import Launched
 
@@ -241,3 +245,25 @@ def test_the_steady_window_leaves_out_ramp_up_and_drain_so_goodput_is_the_rate()
 
     assert goodput(level.window) < 35
     assert goodput(steady(level).window) == pytest.approx(40, rel=0.07)
+
+
+def test_after_a_poor_fit_another_trial_starts_at_the_capacity_that_was_borne_out():
+    bench = Bench()
+
+    def first_rate(misfit):
+        fit = Fit(bench.model, {}, misfit=misfit)
+        start = Start(bench.model, True, fit, Expectation(rate=2.0, latency=1.0, pace=0.02))
+        return CapacityEstimator(bench.config, bench.traffic, start, 1, None).next().rate
+
+    assert first_rate(0.2) == 2.0 < first_rate(0.005) / 2
+
+
+def test_on_a_cpu_the_fit_starts_from_a_step_that_grows_with_its_tokens():
+    launch, facts = Bench().config.launch(), ServerFacts(0.0)
+    eager = replace(launch, settings={**launch.settings, "enforce-eager": True})
+
+    def growth(hardware):
+        cost = step_cost(model_of(stand_in_planner(hardware), eager, facts).step)
+        return cost(0, 0, 1, 64, 64) / cost(0, 0, 1, 16, 16)
+
+    assert growth(Hardware(None, known=False)) < 1.2 < 2 < growth(Hardware(None))
