@@ -24,6 +24,11 @@ _SIZES = {0.5: 0.2, 1.0: 0.55, 2.0: 0.2, 5.0: 0.05}
 """Either error may be so many times as large, with these chances before any trial."""
 
 
+def feature_gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return how far each row of `a` is from each row of `b`, feature by feature."""
+    return np.asarray(np.abs(np.nan_to_num(a, nan=-1.0)[:, None] - np.nan_to_num(b, nan=-1.0)))
+
+
 class Residuals:
     """The posterior, given trials with `Shortlist.features` `x`, residuals `y` and `variances`.
 
@@ -71,8 +76,8 @@ class Residuals:
         return np.asarray(self._kernel(sizes, x, x) + np.diag(noise + 1e-9))
 
     def _kernel(self, sizes: tuple[float, float], a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        gaps = np.nan_to_num(a, nan=-1.0)[:, None] - np.nan_to_num(b, nan=-1.0)[None]
-        apart = np.abs(gaps[..., :2]).sum(axis=-1)
+        gaps = feature_gaps(a, b)
+        apart = gaps[..., :2].sum(axis=-1)
         squares = np.where(self._ordered, gaps[..., 2:] ** 2, gaps[..., 2:] != 0)
         followed = _FOLLOWED**2 * np.exp(-apart / _LENGTH)
         own = _OWN**2 / 2 * np.exp(-squares / _OWN_LENGTH**2).sum(axis=-1)

@@ -15,7 +15,7 @@ from optiserve.search.gaussian_process import Inputs
 from optiserve.search.history import History, Observation
 from optiserve.search.prior_scores import PriorScores
 from optiserve.search.priors import EarlierRun, Forecast, Prior
-from optiserve.search.residuals import Residuals
+from optiserve.search.residuals import Residuals, feature_gaps
 from optiserve.search.samplers.default import DefaultSampler
 from optiserve.search.shortlist import Shortlist
 from optiserve.search.space import Point, Space
@@ -143,7 +143,7 @@ class GuidedAcquisition(Acquisition):
 
 def _has_twin(features: np.ndarray, tried: np.ndarray) -> np.ndarray:
     """Return which points differ from one that was tried only in limits that hardly ever bind."""
-    gaps = np.abs(np.nan_to_num(features, nan=-1.0)[:, None] - np.nan_to_num(tried, nan=-1.0))
+    gaps = feature_gaps(features, tried)
     alike = (gaps[..., 0] < _SAME_SCORE) & (gaps[..., 1] < _SAME_STEPS)
     return np.asarray((alike & (gaps[..., 2:] == 0).all(axis=-1)).any(axis=1))
 
