@@ -11,6 +11,7 @@ from optiserve.records.fit import CapacityEstimate
 from optiserve.records.trial import TrialResult
 from optiserve.report.comparison import Arm, mean
 from optiserve.report.wording import number
+from optiserve.scoring.common_load import first_scored_rate
 from optiserve.store.stored import StoredRun
 
 _ERRORS = 2
@@ -56,8 +57,7 @@ def common_rate(stored: StoredRun, run: str) -> float | None:
     """Return the rate that all trials were scored at in a capacity run, if they share one."""
     if not shares_one_load(stored) or run not in stored.config.benchmark.capacity_runs:
         return None
-    repeats = (repeat for result in stored.searched for repeat in result.repeats)
-    return next((r.levels[0].rate for r in repeats if (r.run, r.kind) == (run, "scored")), None)
+    return first_scored_rate(stored.searched, run)
 
 
 def own_load_suffix(config: StudyConfig, objective: Objective) -> str:

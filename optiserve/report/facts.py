@@ -11,10 +11,11 @@ from optiserve.config.workload import Workload
 from optiserve.report.estimates import common_rate, own_load_suffix
 from optiserve.report.notices import describe
 from optiserve.report.wording import count, duration, listing, number, percent, setting
+from optiserve.scoring.common_load import COMMON_SHARE
 from optiserve.store.result import gpu_seconds
 from optiserve.store.stored import StoredRun
 
-_COMMON_LOAD = "80% of the first launch's capacity"
+_COMMON_LOAD = f"{COMMON_SHARE:.0%} of the first launch's capacity"
 """The load at which a study compares latencies, if that is its first objective."""
 
 

@@ -4,12 +4,10 @@ from optiserve.flags.equality import changed
 from optiserve.records.fit import CapacityEstimate
 from optiserve.records.measurement import ServerFacts
 from optiserve.records.trial import Trial, TrialResult
+from optiserve.scoring.common_load import COMMON_SHARE, first_scored_rate
 from optiserve.scoring.estimator import Start
 from optiserve.scoring.reading import Expectation
 from optiserve.study.context import Context
-
-COMMON_SHARE = 0.8
-"""Latencies are compared at this share of the first capacity that the study finds."""
 
 
 def start_of(context: Context, trial: Trial, run: str, server: ServerFacts) -> Start:
@@ -34,8 +32,8 @@ def common_rate(context: Context, run: str, found: CapacityEstimate | None = Non
 
     The first launch to find its capacity sets it, by passing what it `found`.
     """
-    repeats = (repeat for result in context.run.searched for repeat in result.repeats)
-    rates = (each.levels[0].rate for each in repeats if (each.run, each.kind) == (run, "scored"))
-    if rate := next(rates, None) or (found and COMMON_SHARE * found.rate):
+    if rate := first_scored_rate(context.run.searched, run) or (
+        found and COMMON_SHARE * found.rate
+    ):
         context.common_rates.setdefault(run, rate)
     return context.common_rates.get(run)

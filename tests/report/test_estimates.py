@@ -21,10 +21,10 @@ from optiserve.report.diagnosis import diagnose
 from optiserve.report.html import render_report, write_report
 from optiserve.report.run import Run
 from optiserve.report.wording import number
+from optiserve.scoring.common_load import COMMON_SHARE
 from optiserve.store.stored import read_run
 from optiserve.store.tuned import tuned_values
 from optiserve.study.loading import parse_config
-from optiserve.study.starts import COMMON_SHARE
 from tests.report.runs import CAPACITY, quick_run, rewrite, words_of
 from tests.studies import simulated_study
 
